@@ -1,0 +1,1 @@
+"""jaxmask beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,162 @@
+"""Checks that contenders agree, then times them in interleaved rounds."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+OURS = "jaxmask"
+ROUNDS = 15
+ROUND_SECONDS = 0.02
+# A contender slower than this per call gets three rounds: noise is a small share of it.
+SLOW_SECONDS = 0.25
+# Idle OpenBLAS and OpenMP threads spin for a while, and slow whatever runs next.
+PAUSE_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A call that returns once its result, a pytree of arrays, is ready."""
+
+    run: Callable[[], Any]
+    spins: bool = False
+    compile_seconds: float | None = None
+    temporary_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`build` gives the contenders by name, `OURS` among them.
+
+    Each leaf of a peer's result must be within `tolerance` of ours, relative to its norm.
+    `wide` marks the sweep over sizes and call styles, which runs only on request.
+    """
+
+    name: str
+    build: Callable[[], dict[str, Contender]]
+    tolerance: float = 1e-3
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    seconds: dict[str, float]
+    compile_seconds: float | None
+    temporary_bytes: int | None
+
+    @property
+    def peers(self) -> list[str]:
+        """Fastest first."""
+        return sorted(self.seconds.keys() - {OURS}, key=self.seconds.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds[self.peers[0]] / self.seconds[OURS]
+
+
+def jitted(fn: Callable, *args: Any) -> Contender:
+    args = jax.device_put(args)
+    step = jax.jit(fn)
+    start = time.perf_counter()
+    compiled = step.lower(*args).compile()
+    return Contender(
+        lambda: jax.block_until_ready(step(*args)),
+        compile_seconds=time.perf_counter() - start,
+        temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
+    )
+
+
+def jitted_grad(loss: Callable, *args: Any, argnums: tuple[int, ...] = (0,)) -> Contender:
+    """The value and gradient of `loss`, under `jit`."""
+    return jitted(jax.value_and_grad(loss, argnums), *args)
+
+
+def eager(fn: Callable, *args: Any) -> Contender:
+    args = jax.device_put(args)
+    return Contender(lambda: jax.block_until_ready(fn(*args)))
+
+
+def on_host(fn: Callable, *args: Any) -> Contender:
+    """A NumPy library's call."""
+    return Contender(lambda: fn(*args), spins=True)
+
+
+def torch_device() -> str:
+    """The device that JAX is using, as torch names it."""
+    return "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+
+def torch_call(fn: Callable, *args: Any) -> Contender:
+    import torch
+
+    device = torch_device()
+    tensors = [torch.tensor(np.asarray(each), device=device) for each in args]
+
+    def run() -> Any:
+        result = fn(*tensors)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return result
+
+    return Contender(run, spins=True)
+
+
+def torch_grad(
+    loss: Callable, *args: Any, argnums: tuple[int, ...] = (0,), compiled: bool = False
+) -> Contender:
+    """The value and gradient of `loss` in PyTorch, eager or under `torch.compile`."""
+    import torch
+
+    loss = torch.compile(loss, dynamic=False) if compiled else loss
+
+    def step(*tensors: Any) -> Any:
+        wanted = [tensors[place].requires_grad_() for place in argnums]
+        value = loss(*tensors)
+        return value, torch.autograd.grad(value, wanted)
+
+    return torch_call(step, *args)
+
+
+def measure(workload: Workload) -> Measurement:
+    contenders = workload.build()
+    _check_agreement(workload, {name: each.run() for name, each in contenders.items()})
+    once = {name: _time(each, 1) for name, each in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    in_order = sorted(contenders, key=lambda name: contenders[name].spins)
+    for turn in range(ROUNDS):
+        due = [name for name in in_order if once[name] < SLOW_SECONDS or turn % 5 == 0]
+        for name in due:
+            calls = max(1, int(ROUND_SECONDS / once[name]))
+            samples[name].append(_time(contenders[name], calls))
+        if any(contenders[name].spins for name in due):
+            time.sleep(PAUSE_SECONDS)
+    seconds = {name: float(np.percentile(each, 10)) for name, each in samples.items()}
+    ours = contenders[OURS]
+    return Measurement(workload.name, seconds, ours.compile_seconds, ours.temporary_bytes)
+
+
+def _time(contender: Contender, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        contender.run()
+    return (time.perf_counter() - start) / calls
+
+
+def _check_agreement(workload: Workload, results: dict[str, Any]) -> None:
+    def arrays(result: Any) -> list[np.ndarray]:
+        leaves = jax.tree.leaves(result)
+        leaves = [
+            leaf.detach().double().cpu() if hasattr(leaf, "detach") else leaf for leaf in leaves
+        ]
+        return [np.asarray(leaf).astype(np.float64).ravel() for leaf in leaves]
+
+    ours = arrays(results.pop(OURS))
+    for name, result in results.items():
+        for expected, got in zip(ours, arrays(result), strict=True):
+            error, size = np.linalg.norm(got - expected), np.linalg.norm(expected)
+            if not error <= workload.tolerance * size:
+                raise AssertionError(f"{workload.name}: {name} is off by {error:.3g} of {size:.3g}")

@@ -1,0 +1,50 @@
+"""Settings for the tests and the doctests."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxmask
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, jm=jaxmask)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def accelerator_schedule(monkeypatch):
+    """Run the schedule that a GPU or TPU would get, on whatever device is here."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    with _OTHER_SCHEDULE(True):
+        yield
+
+
+@pytest.fixture(params=["native", "accelerator"])
+def schedule(request):
+    """Run a test under both schedules."""
+    if request.param == "accelerator":
+        request.getfixturevalue("accelerator_schedule")
+
+
+# Part of jit's cache key, so the two schedules never share a trace.
+_OTHER_SCHEDULE = jax.make_user_context(False)

@@ -1,0 +1,1 @@
+"""What the families share: argument handling, precision, sums, distances and sharding."""

@@ -1,0 +1,83 @@
+"""The way into every public array function: convert what the user passed, then jit."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmask._core.sharding import on_any_mesh
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Converter = Callable[[str, Any], Any]
+
+
+def jitted(*static: str, **converters: Converter) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Jit a function so that it takes arrays as users have them.
+
+    The body runs at trace time, so its checks cost nothing on later calls.
+
+    Args:
+        *static: The arguments that are options, not data.
+        **converters: For an argument that needs it, a replacement for `from_host`.
+    """
+    converters = dict.fromkeys(static, _as_option) | converters
+
+    def decorate(fn: Callable[P, R]) -> Callable[P, R]:
+        names = list(inspect.signature(fn).parameters)
+        compiled = jax.jit(on_any_mesh(fn), static_argnames=static)
+
+        def convert(name: str, value: Any) -> Any:
+            return converters.get(name, from_host)(name, value)
+
+        @functools.wraps(fn)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return compiled(
+                *map(convert, names, args),
+                *args[len(names) :],
+                **{name: convert(name, value) for name, value in kwargs.items()},
+            )
+
+        return call
+
+    return decorate
+
+
+def from_host(name: str, value: Any) -> Any:
+    """Turn a list, a NumPy array or a torch tensor into something that `jit` takes unharmed."""
+    if value is None or isinstance(value, float | jax.Array):
+        return value
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    if not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)):
+        raise TypeError(f"`{name}` must be an array of numbers, got {value!r:.60}.")
+    return _without_wrapping(name, array) if array.dtype.kind in "iu" else array
+
+
+def _without_wrapping(name: str, integers: np.ndarray) -> np.ndarray:
+    """Without x64, JAX would wrap 64-bit integers into 32 bits and say nothing."""
+    narrow = integers.astype(jax.dtypes.canonicalize_dtype(integers.dtype), copy=False)
+    if narrow is integers or np.array_equal(narrow, integers):
+        return narrow
+    if name == "labels":
+        raise ValueError(
+            f"`labels` run from {integers.min()} to {integers.max()}, which {narrow.dtype} cannot "
+            "hold. Renumber them with `np.unique(labels, return_inverse=True)[1]`, or enable x64."
+        )
+    return integers != 0 if name == "where" else integers.astype(np.float32)
+
+
+def _as_option(name: str, value: Any) -> Hashable:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"`{name}` shapes the computation, so it cannot be traced. "
+            "Pass a Python value, or name it in `jax.jit`'s `static_argnames`."
+        )
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, list) else value

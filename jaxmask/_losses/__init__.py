@@ -1,0 +1,1 @@
+"""Nonzero-mean and masked losses."""

@@ -1,0 +1,1 @@
+"""Soft argmin and soft argmax."""

@@ -1,0 +1,1 @@
+"""Partly trainable and block-sparse parameters."""

@@ -1,0 +1,1 @@
+"""Comparisons with PyTorch and each field's own library. They need the `parity` extra."""
