@@ -53,7 +53,7 @@ def check_broadcasts(name: str, array: Array | np.ndarray, shape: tuple[int, ...
     if array.ndim != len(shape):
         raise ValueError(
             f"`{name}` has shape {array.shape}, but applies to shape {shape} and must have its "
-            f"rank. Give it an axis of size 1 wherever it should broadcast, as in `{name}[:, None]`."
+            f"rank. Add an axis of size 1 wherever it should broadcast, as in `{name}[:, None]`."
         )
     if any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True)):
         raise ValueError(

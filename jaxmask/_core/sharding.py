@@ -39,6 +39,17 @@ def _varying_axes(leaf: Any) -> frozenset[Hashable]:
     return jax.typeof(leaf).manual_axis_type.varying
 
 
+def by_platform(*args: Any, cpu: Callable[..., T], default: Callable[..., T]) -> T:
+    """Call `cpu` on one CPU device, and `default` on accelerators and on partitioned arrays.
+
+    CPU schedules slice and loop, which the partitioner could serve only by moving the data.
+    """
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    if any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes):
+        return default(*args)
+    return lax.platform_dependent(*args, cpu=cpu, default=default)
+
+
 def on_any_mesh(fn: Callable[P, T]) -> Callable[P, T]:
     """Let the compiler partition `fn` even where the mesh's axes are explicit.
 

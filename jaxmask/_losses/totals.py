@@ -1,0 +1,79 @@
+"""The numerator and denominator of each mean, from one pass, and their backward passes."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmask._core.sums import Axes, sums
+
+Pair = tuple[Array, Array]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def total_and_count(x: Array, counted: Array, axes: Axes) -> Pair:
+    """`sum(x)` and `count(counted)`. The backward pass only spreads the total's cotangent."""
+    return _count_forward(x, counted, axes)[0]
+
+
+def _count_forward(x: Array, counted: Array, axes: Axes) -> tuple[Any, Array]:
+    # An array with no entries carries the shape to the backward pass.
+    return sums((x, counted), axes), jnp.zeros((*x.shape, 0), bool)
+
+
+def _count_backward(axes: Axes, shaped: Array, cotangents: Pair) -> tuple[Array, None]:
+    return jnp.broadcast_to(jnp.expand_dims(cotangents[0], axes), shaped.shape[:-1]), None
+
+
+total_and_count.defvjp(_count_forward, _count_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def weighted_total_and_weight(x: Array, weights: Array, axes: Axes) -> Pair:
+    """`sum(weights * x)` and `sum(weights)`."""
+    return _weighted_forward(x, weights, axes)[0]
+
+
+def _weighted_forward(x: Array, weights: Array, axes: Axes) -> tuple[Any, Pair]:
+    return sums((weights * x, weights), axes), (x, weights)
+
+
+def _weighted_backward(axes: Axes, saved: Pair, cotangents: Pair) -> Pair:
+    x, weights = saved
+    of_total, of_weight = (jnp.expand_dims(each, axes) for each in cotangents)
+    return of_total * weights, of_total * x + of_weight
+
+
+weighted_total_and_weight.defvjp(_weighted_forward, _weighted_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def soft_total_and_count(x: Array, eps: Array, axes: Axes) -> Pair:
+    """`sum(x)` and `sum(|x| / (|x| + eps))`.
+
+    The quotient rule would subtract two nearly equal terms wherever `|x|` is far above `eps`.
+    """
+    return _soft_forward(x, eps, axes)[0]
+
+
+def _soft_forward(x: Array, eps: Array, axes: Axes) -> tuple[Any, Pair]:
+    return sums((x, _soft_flag(x, eps)), axes), (x, eps)
+
+
+def _soft_backward(axes: Axes, saved: Pair, cotangents: Pair) -> Pair:
+    x, eps = saved
+    of_total, of_count = (jnp.expand_dims(each, axes) for each in cotangents)
+    inverse = 1 / (x * jnp.sign(x) + eps)  # unlike `abs`, flat at zero
+    shared = of_count * inverse
+    return of_total + shared * (eps * inverse) * jnp.sign(x), -jnp.sum(shared * _soft_flag(x, eps))
+
+
+soft_total_and_count.defvjp(_soft_forward, _soft_backward)
+
+
+def _soft_flag(x: Array, eps: Array) -> Array:
+    infinite = jnp.isinf(x)
+    size = jnp.where(infinite, 0, x * jnp.sign(x))
+    return jnp.where(infinite, 1, size / (size + eps))
