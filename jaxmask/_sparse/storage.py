@@ -1,0 +1,68 @@
+"""The stored format: one `(count, height, width)` array per block shape, in row-major order."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxmask._sparse.pattern import BlockPattern, Shape
+
+Blocks = tuple[Array, ...]
+
+
+class Stack(NamedTuple):
+    """The stored blocks of one shape, and the block row and column of each."""
+
+    block_shape: Shape
+    rows: np.ndarray
+    cols: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.rows), *self.block_shape
+
+
+@functools.lru_cache(maxsize=256)
+def stacks(pattern: BlockPattern) -> tuple[Stack, ...]:
+    """What each leaf holds, by decreasing height and then width."""
+    rows, cols = pattern.block_rows, pattern.block_cols
+    if not len(rows):
+        return (Stack((pattern.row_sizes[0], pattern.col_sizes[0]), rows, cols),)
+    base = max(pattern.col_sizes) + 1
+    codes = np.take(pattern.row_sizes, rows) * base + np.take(pattern.col_sizes, cols)
+    return tuple(
+        Stack(divmod(code, base), rows[codes == code], cols[codes == code])
+        for code in np.unique(codes)[::-1].tolist()
+    )
+
+
+def corners(pattern: BlockPattern, stack: Stack) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix row and column of each block's first element."""
+    return starts(pattern.row_sizes)[stack.rows], starts(pattern.col_sizes)[stack.cols]
+
+
+def starts(sizes: tuple[int, ...] | np.ndarray) -> np.ndarray:
+    return np.cumsum(sizes) - sizes
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def cut(dense: Array, pattern: BlockPattern) -> Blocks:
+    """The blocks of `dense` that the pattern stores."""
+
+    def of(stack: Stack) -> Array:
+        window = functools.partial(lax.dynamic_slice, dense, slice_sizes=stack.block_shape)
+        return jax.vmap(window)(corners(pattern, stack))
+
+    return tuple(map(of, stacks(pattern)))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def transposed(blocks: Blocks, pattern: BlockPattern) -> Blocks:
+    """The blocks of the transposed matrix, as `pattern.T` stores them."""
+    flipped = {
+        stack.block_shape[::-1]: leaf[np.lexsort((stack.rows, stack.cols))].mT
+        for leaf, stack in zip(blocks, stacks(pattern), strict=True)
+    }
+    return tuple(flipped[stack.block_shape] for stack in stacks(pattern.T))

@@ -1,0 +1,142 @@
+"""Any pattern as a grid of equal tiles, which is all that the product has to understand.
+
+A block that is larger than the tile is split, and a smaller one is padded with zeros. The padding
+exists only inside a product, so nothing can train it. For equal blocks, every step here is free.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmask._sparse.pattern import BlockPattern
+from jaxmask._sparse.storage import Blocks, stacks, starts
+
+# What a tile costs apart from its arithmetic, as a number of extra rows or columns.
+TILE_OVERHEAD = 16
+
+
+def take(array: Array, index: Array | np.ndarray) -> Array:
+    """`array[index]`, with zeros where the index is -1."""
+    return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def rearrange(array: Array, index: np.ndarray) -> Array:
+    """`take`, by a slice and a pad wherever those can do it."""
+    (kept,) = np.nonzero(index >= 0)
+    if not len(kept):
+        return jnp.zeros_like(array, shape=(*index.shape, *array.shape[1:]))
+    if np.any(np.diff(kept) != 1) or np.any(np.diff(index[kept]) != 1):
+        return take(array, index)
+    run = array[index[kept[0]] : index[kept[-1]] + 1]
+    margins = kept[0], len(index) - 1 - kept[-1]
+    return jnp.pad(run, [margins] + [(0, 0)] * (array.ndim - 1))
+
+
+def inverse(index: np.ndarray, length: int) -> np.ndarray:
+    """Where each of `range(length)` stands in `index`, or -1."""
+    places = np.full(length, -1, np.int32)
+    places[index[index >= 0]] = np.flatnonzero(index >= 0)
+    return places
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """The rows of a matrix, or its columns, dealt into tiles.
+
+    Attributes:
+        tile: The length of a tile.
+        first: The first tile of each block row.
+        source: For each row of each tile, the row of the matrix, or -1 for padding.
+        length: The rows of the matrix.
+    """
+
+    tile: int
+    first: np.ndarray
+    source: np.ndarray
+    length: int
+
+    @classmethod
+    def of(cls, block_sizes: tuple[int, ...], stored: np.ndarray, compact: bool) -> "Axis":
+        sizes = np.array(block_sizes)
+        tile = _best_tile(sizes[stored] if len(stored) else sizes)
+        kept = sizes * np.isin(np.arange(len(sizes)), stored) if compact else sizes
+        spans = -(-kept // tile)
+        owner = np.arange(len(sizes)).repeat(spans * tile)
+        offset = np.arange(len(owner)) - tile * starts(spans)[owner]
+        source = np.where(offset < sizes[owner], starts(sizes)[owner] + offset, -1)
+        return cls(tile, starts(spans), source, sum(block_sizes))
+
+    @property
+    def count(self) -> int:
+        return len(self.source) // self.tile
+
+    def spread(self, array: Array) -> Array:
+        """The rows of `array` in their tiles' order, with the padding."""
+        return rearrange(array, self.source)
+
+    def collect(self, array: Array) -> Array:
+        """The reverse of `spread`."""
+        return rearrange(array, inverse(self.source, self.length))
+
+
+def _best_tile(sizes: np.ndarray) -> int:
+    sizes, counts = np.unique(sizes, return_counts=True)
+    candidates = np.union1d(sizes, 2 ** np.arange(3, 10))[::-1]
+    cost = (-(-sizes // candidates[:, None]) @ counts) * (candidates + TILE_OVERHEAD)
+    return int(candidates[cost.argmin()])
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """Tile `t` lies at `(rows[t], cols[t])` of the grid that `down` and `across` span."""
+
+    down: Axis
+    across: Axis
+    rows: np.ndarray
+    cols: np.ndarray
+
+    @functools.cached_property
+    def T(self) -> "Tiling":
+        return Tiling(self.across, self.down, self.cols, self.rows)
+
+    def tiles(self, blocks: Blocks) -> Array:
+        """The stored blocks as one `(tiles, height, width)` array."""
+        height, width = self.down.tile, self.across.tile
+
+        def split(stack: Array) -> Array:
+            margins = (0, 0), (0, -stack.shape[1] % height), (0, -stack.shape[2] % width)
+            padded = jnp.pad(stack, margins)
+            count, tall, wide = padded.shape
+            pieces = padded.reshape(count, tall // height, height, wide // width, width)
+            return pieces.swapaxes(2, 3).reshape(-1, height, width)
+
+        return jnp.concatenate([split(stack) for stack in blocks])
+
+    def assemble(self, tiles: Array) -> Array:
+        """The dense matrix of the whole grid."""
+        grid = self.down.count, self.across.count
+        index = inverse(self.rows * grid[1] + self.cols, grid[0] * grid[1])
+        pieces = rearrange(tiles, index).reshape(*grid, *tiles.shape[1:])
+        return pieces.swapaxes(1, 2).reshape(len(self.down.source), len(self.across.source))
+
+    def extract(self, dense: Array) -> Array:
+        """The reverse of `assemble`."""
+        pieces = dense.reshape(self.down.count, self.down.tile, self.across.count, -1)
+        return pieces[self.rows, :, self.cols]
+
+
+@functools.lru_cache(maxsize=256)
+def tile(pattern: BlockPattern, *, compact: bool = False) -> Tiling:
+    """The pattern's tiling. A compact one leaves out the block rows and columns that are empty."""
+    down = Axis.of(pattern.row_sizes, pattern.block_rows, compact)
+    across = Axis.of(pattern.col_sizes, pattern.block_cols, compact)
+    places = []
+    for (height, width), rows, cols in stacks(pattern):
+        below, beside = np.indices((-(-height // down.tile), -(-width // across.tile)))
+        tile_rows = down.first[rows, None] + below.ravel()
+        tile_cols = across.first[cols, None] + beside.ravel()
+        places.append([tile_rows.ravel(), tile_cols.ravel()])
+    return Tiling(down, across, *np.concatenate(places, axis=1))
