@@ -1,4 +1,4 @@
-"""Arithmetic that does not depend on an accelerator's defaults."""
+"""Arithmetic that keeps its precision on any device, and stays finite at zero."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,3 +19,23 @@ def nan_unless(valid: Array, value: Array) -> Array:
     # 0 / 0 and not a NaN constant, which `jax_debug_nans` would trip over on valid input.
     flag = valid.astype(value.dtype)
     return value * (flag / flag)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """A square root whose derivative at zero is zero."""
+    zero = x == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def safe_divide(x: Array, y: Array) -> Array:
+    """`x / y`, and zero where `y` is."""
+    zero = y == 0
+    return jnp.where(zero, 0, x / jnp.where(zero, 1, y))
+
+
+def power_of_two_below(size: Array) -> Array:
+    """A constant to divide by, without rounding, before squaring numbers of about this size."""
+    info = jnp.finfo(size.dtype)
+    size = jnp.clip(lax.stop_gradient(size), info.tiny / info.eps, info.max / 4)
+    bits = lax.bitcast_convert_type(size, jnp.dtype(f"int{info.bits}"))
+    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)

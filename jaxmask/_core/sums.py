@@ -1,8 +1,9 @@
-"""Several sums in one pass over the data."""
+"""Sums that neither write their terms to memory nor drift with length."""
 
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmask._core.sharding import by_platform
+from jaxmask._core.sharding import by_platform, vary_alike
 
 Axes = tuple[int, ...]
 
@@ -18,6 +19,10 @@ Axes = tuple[int, ...]
 _CONTIGUOUS_RUN = 1024
 # Across rows, each entry of a run lies on its own cache line, and only a few stay cached.
 _STRIDED_RUN = 16
+# XLA on a CPU stops vectorising a loop body that reads many more arrays than this.
+_UNROLL = 8
+# So few terms stay in cache, and are summed sooner than a loop starts.
+_FEW_TERMS = 2**15
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -82,3 +87,35 @@ def _variadic_sum(terms: list[Array], axis: int) -> tuple[Array, ...]:
     terms = [term.astype(jnp.int32) if term.dtype == bool else term for term in terms]
     zeros = [np.zeros((), term.dtype) for term in terms]
     return tuple(lax.reduce(terms, zeros, lambda a, b: list(map(operator.add, a, b)), (axis,)))
+
+
+def sum_over(term: Callable[..., Array], *operands: Array) -> Array:
+    """The sum over `k` of `term(*(operand[k] for operand in operands))`, never stacked."""
+
+    def at_once(*operands: Array) -> Array:
+        return jax.vmap(term)(*operands).sum(0)
+
+    if jax.eval_shape(jax.vmap(term), *operands).size <= _FEW_TERMS:
+        return at_once(*operands)
+    return lax.platform_dependent(
+        *operands, cpu=functools.partial(_running_sum, term), default=at_once
+    )
+
+
+def _running_sum(term: Callable[..., Array], *operands: Array) -> Array:
+    """An accelerator fuses the terms into their sum. A CPU does so only in an unrolled loop."""
+    length = len(operands[0])
+    if length <= _UNROLL:
+        terms = (term(*(each[k] for each in operands)) for k in range(length))
+        return functools.reduce(operator.add, terms)
+    run = _UNROLL if length <= 2 * _CONTIGUOUS_RUN else _CONTIGUOUS_RUN
+    whole = length - length % run
+    # A second derivative recomputes each run instead of storing all the terms.
+    run_sum = jax.checkpoint(functools.partial(_running_sum, term), prevent_cse=False)
+    if whole < length:
+        first = run_sum(*(each[whole:] for each in operands))
+    else:
+        like = jax.eval_shape(term, *(each[0] for each in operands))
+        first, _ = vary_alike(jnp.zeros(like.shape, like.dtype), operands)
+    runs = [each[:whole].reshape(-1, run, *each.shape[1:]) for each in operands]
+    return lax.scan(lambda total, run: (total + run_sum(*run), None), first, runs)[0]

@@ -1,0 +1,32 @@
+"""Paying for a careful path only when the data needs it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+
+from jaxmask._core.sharding import vary_alike
+
+T = TypeVar("T")
+
+
+def only_if(needed: Array, careful: Callable[[], T], quick: Callable[[], T]) -> T:
+    """`careful()` if `needed`, else `quick()`. `careful` must be right for any data.
+
+    Under `vmap` a `lax.cond` runs both sides. Here the whole batch takes one side together.
+    """
+    needed = _any_in_batch(needed)
+    return lax.cond(
+        needed, lambda: vary_alike(careful(), needed)[0], lambda: vary_alike(quick(), needed)[0]
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flags: Array) -> Array:
+    return flags.any()
+
+
+@_any_in_batch.def_vmap
+def _any_in_batch_rule(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _any_in_batch(flags), False
