@@ -1,0 +1,94 @@
+"""The contrastive loss over all pairs of a batch."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmask._core.checks import ArrayLike, as_scalar
+from jaxmask._core.distances import Metric
+from jaxmask._core.entry import jitted
+from jaxmask._core.sharding import AxisName, psum, vary_alike
+from jaxmask._core.sums import sums
+from jaxmask._losses.means import mean_of
+from jaxmask._losses.pairs import Pairs, pair_distances, pairs_of
+
+
+@jitted("metric", "axis_name")
+def contrastive_loss(
+    embeddings: ArrayLike,
+    labels: ArrayLike,
+    *,
+    pos_margin: ArrayLike = 0.0,
+    neg_margin: ArrayLike = 1.0,
+    metric: Metric = "euclidean",
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    empty: ArrayLike = 0.0,
+) -> Array:
+    """Pull samples with one label together, and push the others apart.
+
+    The loss is the nonzero mean of `max(d - pos_margin, 0)` over the pairs with one label, plus
+    that of `max(neg_margin - d, 0)` over the others. A pair exactly at its margin has no gradient.
+
+    Args:
+        embeddings: Shape `(samples, features)`. They are not normalised here.
+        labels: One integer per sample, of any value and in any order.
+        pos_margin: The distance within which a pair with one label is left alone.
+        neg_margin: The distance beyond which a pair with two labels is left alone.
+        metric: `"euclidean"`, `"sqeuclidean"`, `"manhattan"` or `"cosine"`.
+        where: True for the samples to keep.
+        axis_name: A mapped axis (`shard_map`, `pmap`, `vmap`) that the batch is spread over.
+            Pairs span the devices, and each device works on its own rows.
+        empty: The result when no pair of either kind is active. If only one kind has none, its
+            mean is 0.
+
+    Example:
+        >>> print(jm.contrastive_loss([[0.0], [2.0], [2.25]], [7, 7, 4]))
+        2.75
+    """
+    pairs = pairs_of(labels, where, axis_name)
+    distances = pair_distances(embeddings, pairs, metric, axis_name, symmetric=True)
+    pos_margin = as_scalar("pos_margin", pos_margin, distances.dtype)
+    neg_margin = as_scalar("neg_margin", neg_margin, distances.dtype)
+    totals = _totals_and_counts(*vary_alike(distances, pos_margin, neg_margin, pairs))
+    pull, push, pulled, pushed = psum(totals, axis_name)
+    loss = mean_of(pull, pulled, empty=0.0) + mean_of(push, pushed, empty=0.0)
+    return jnp.where(pulled + pushed == 0, as_scalar("empty", empty, loss.dtype), loss)
+
+
+@jax.custom_vjp
+def _totals_and_counts(
+    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
+) -> tuple[Array, ...]:
+    """Both kinds of hinge, summed and counted in one pass. The backward pass keeps neither."""
+    return _forward(distances, pos_margin, neg_margin, pairs)[0]
+
+
+def _forward(*operands: Any) -> tuple[Any, Any]:
+    pull, push = _hinges(*operands)
+    totals = sums((pull, push, pull != 0, push != 0), (0, 1))
+    return totals, (operands, totals[2:])
+
+
+def _backward(saved: Any, cotangents: tuple[Array, ...]) -> tuple[Array, Array, Array, None]:
+    operands, (pulled, pushed) = saved
+    pull, push = _hinges(*operands)
+    of_pull, of_push = cotangents[:2]
+    of_distances = jnp.where(pull != 0, of_pull, jnp.where(push != 0, -of_push, 0))
+    return of_distances, -of_pull * pulled, of_push * pushed, None
+
+
+_totals_and_counts.defvjp(_forward, _backward)
+
+
+def _hinges(
+    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
+) -> tuple[Array, Array]:
+    # Written as "not within the margin", a NaN is active and shows.
+    pulled = pairs.positive() & ~(distances <= pos_margin)
+    pushed = pairs.negative() & ~(distances >= neg_margin)
+    return jnp.where(pulled, distances - pos_margin, 0), jnp.where(
+        pushed, neg_margin - distances, 0
+    )

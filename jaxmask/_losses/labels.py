@@ -1,0 +1,37 @@
+"""Checking labels, and grouping a batch by them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmask._core.checks import ArrayLike
+
+
+def as_labels(labels: ArrayLike) -> Array:
+    """Integers of at least 32 bits, so that comparing them with an index cannot wrap."""
+    array = jnp.asarray(labels)
+    # An empty list has no dtype of its own, and NumPy calls it float.
+    if jnp.issubdtype(array.dtype, jnp.inexact) and array.size:
+        raise TypeError(
+            f"`labels` must be integers, got {array.dtype}. Pass `labels.astype(int)`, or "
+            "`labels.argmax(-1)` if they are one-hot."
+        )
+    is_wide = jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize >= 4
+    return array if is_wide else array.astype(jnp.int32)
+
+
+class Classes(NamedTuple):
+    """The class of sample `i` is `members[start[i] : start[i] + size[i]]`, empty if it is masked."""
+
+    members: Array
+    start: Array
+    size: Array
+
+
+def group(labels: Array, kept: Array) -> Classes:
+    keys = jnp.where(kept, labels, labels.dtype.type(jnp.iinfo(labels.dtype).max))
+    members = jnp.lexsort((~kept, keys))
+    start, stop = (jnp.searchsorted(keys[members], keys, side) for side in ("left", "right"))
+    stop = jnp.minimum(stop, kept.sum(dtype=stop.dtype))
+    return Classes(members.astype(start.dtype), start, jnp.where(kept, stop - start, 0))

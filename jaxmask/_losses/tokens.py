@@ -1,0 +1,149 @@
+"""Softmax cross-entropy over the tokens that count."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmask._core.checks import ArrayLike, Axis, as_axes, as_float, as_int, as_mask, as_scalar
+from jaxmask._core.entry import jitted
+from jaxmask._core.precision import nan_unless
+from jaxmask._core.sharding import AxisName, vary_alike
+from jaxmask._losses.exponential import exp_of_nonpositive
+from jaxmask._losses.labels import as_labels
+from jaxmask._losses.means import masked_mean
+
+
+@jitted("ignore_index", "reduce_axis", "axis_name", "return_count")
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: ArrayLike = 0.0,
+    reduce_axis: Axis = None,
+    axis_name: AxisName = None,
+    empty: ArrayLike = 0.0,
+    return_count: bool = False,
+) -> Any:
+    """The mean of `-log softmax(logits)[label]` over the kept tokens.
+
+    With smoothing `s`, a token's loss is `-(1 - s) * log p[label] - s * mean(log p)`. A logit of
+    `-inf` rules its class out. A kept label outside `[0, classes)` gives NaN.
+
+    Args:
+        logits: Shape `(..., classes)`. Those of a token that is not kept may be anything.
+        labels: Integers of shape `(...)`.
+        where: True for the tokens to keep. It has the rank of `labels`, and axes of size 1
+            broadcast.
+        weights: One weight per token, shaped like `where`. For class weights, pass
+            `class_weights[labels]`.
+        ignore_index: Tokens with this label are not kept. `None` ignores none.
+        label_smoothing: The share of the target that is spread over all classes, from 0 to 1.
+        reduce_axis: The axes of `labels` to average over; all of them by default.
+        axis_name: A mapped axis (`shard_map`, `pmap`, `vmap`) to average over as well.
+        empty: The result where no token is kept.
+        return_count: Return `(mean, count)`. The count is the sum of the kept weights.
+
+    Example:
+        >>> logits = jnp.array([[0.0, 0.0], [jnp.nan, jnp.nan]])
+        >>> print(f"{jm.cross_entropy(logits, [1, -100]):.4f}")
+        0.6931
+    """
+    logits, labels = jnp.asarray(logits), as_labels(labels)
+    working = as_float("logits", logits)
+    if logits.ndim == 0 or logits.shape[:-1] != labels.shape or logits.shape[-1] == 0:
+        raise ValueError(
+            f"`logits` has shape {logits.shape}, but must have the shape of `labels`, "
+            f"{labels.shape}, and then an axis of classes. Put the classes last with "
+            "`jnp.moveaxis`, and give each label as an index."
+        )
+    # Half-precision logits stay as they are, or the backward pass would keep a float32 copy.
+    logits = logits if jnp.issubdtype(logits.dtype, jnp.floating) else working
+    smoothing = as_scalar("label_smoothing", label_smoothing, working.dtype)
+    axes = as_axes("reduce_axis", reduce_axis, labels.ndim)
+    kept = _kept_tokens(labels, where, ignore_index)
+
+    in_range = (labels >= 0) & (labels < logits.shape[-1])
+    valid = ~kept | (in_range & (smoothing >= 0) & (smoothing <= 1))
+    targets = jnp.where(in_range, labels, 0).astype(jnp.int32)
+    # This cuts every derivative off from the masked logits. Its value is `logits`, so unlike a
+    # fill it costs no pass over them.
+    logits = jnp.where(kept[..., None], logits, lax.stop_gradient(logits))
+    losses = _token_losses(*vary_alike(logits, smoothing, targets, kept))
+    return masked_mean(
+        nan_unless(valid, losses),
+        kept,
+        weights=weights,
+        axis=axes,
+        axis_name=axis_name,
+        empty=empty,
+        return_count=return_count,
+    )
+
+
+def _kept_tokens(labels: Array, where: ArrayLike | None, ignore_index: int | None) -> Array:
+    mask = as_mask("where", where, labels.shape)
+    kept = jnp.broadcast_to(True if mask is None else mask, labels.shape)
+    if ignore_index is None:
+        return kept
+    # Cast to unsigned labels' dtype, -100 would wrap into a label that it is not.
+    limits = jnp.iinfo(labels.dtype)
+    if not limits.min <= as_int("ignore_index", ignore_index) <= limits.max:
+        return kept
+    return kept & (labels != labels.dtype.type(ignore_index))
+
+
+@jax.custom_vjp
+def _token_losses(logits: Array, smoothing: Array, targets: Array, kept: Array) -> Array:
+    """Each token's loss. The backward pass recomputes the probabilities instead of keeping them."""
+    return _forward(logits, smoothing, targets, kept)[0]
+
+
+def _forward(logits: Array, smoothing: Array, targets: Array, kept: Array) -> tuple[Array, Any]:
+    dtype = smoothing.dtype
+    # The peak stays apart from the log of the sum: added to it, a large one would round it away.
+    peak = lax.stop_gradient(logits).astype(dtype).max(-1)
+    partition = jnp.exp(logits.astype(dtype) - peak[..., None]).sum(-1)
+    at_target = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
+    target_gap = peak - at_target.astype(dtype)
+    mean_gap = -(logits.astype(dtype) - peak[..., None]).mean(-1)
+
+    peak, target_gap, mean_gap = (jnp.where(kept, each, 0) for each in (peak, target_gap, mean_gap))
+    partition = jnp.where(kept, partition, 1)
+    losses = jnp.log(partition) + _share(1 - smoothing, target_gap) + _share(smoothing, mean_gap)
+    per_smoothing = _finite(mean_gap) - _finite(target_gap)
+    return losses, (logits, smoothing, targets, peak, partition, per_smoothing)
+
+
+def _backward(saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
+    logits, smoothing, targets, peak, partition, per_smoothing = saved
+    classes = logits.shape[-1]
+    unnormalised = exp_of_nonpositive(logits.astype(peak.dtype) - peak[..., None])
+    is_target = lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
+    wanted = jnp.where(is_target, 1 - smoothing, 0) + smoothing / classes
+    of_logits = cotangent[..., None] * (unnormalised * (1 / partition)[..., None] - wanted)
+    return of_logits.astype(logits.dtype), jnp.sum(cotangent * per_smoothing), None, None
+
+
+_token_losses.defvjp(_forward, _backward)
+
+
+@jax.custom_jvp
+def _share(share: Array, gap: Array) -> Array:
+    """`share * gap`, but 0 for no share of the infinite gap to a class that is ruled out."""
+    return jnp.where(share == 0, 0, share * gap)
+
+
+# The `where` alone would lose the slope at a share of 0.
+_share.defjvps(
+    lambda tangent, _, share, gap: tangent * _finite(gap),
+    lambda tangent, _, share, gap: share * tangent,
+)
+
+
+def _finite(gap: Array) -> Array:
+    return jnp.where(jnp.isinf(gap), 0, gap)
