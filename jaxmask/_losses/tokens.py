@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, Axis, as_axes, as_float, as_int, as_mask, as_scalar
 from jaxmask._core.entry import jitted
+from jaxmask._core.exponential import exp_of_nonpositive
 from jaxmask._core.precision import nan_unless
 from jaxmask._core.sharding import AxisName, vary_alike
-from jaxmask._losses.exponential import exp_of_nonpositive
 from jaxmask._losses.labels import as_labels
 from jaxmask._losses.means import masked_mean
 
