@@ -44,25 +44,55 @@ def distances(
 
     Pairs that are not `needed` get 0, and do not force the slower direct sum however close they
     are. Where a metric has a corner, its gradient is 0. `symmetric` promises that `y` is `None` and
-    that `[i, j]` and `[j, i]` will get equal cotangents, which spares the backward pass a transpose.
+    that `[i, j]` and `[j, i]` will get equal cotangents, which saves a transpose.
     """
     check_choice("metric", metric, METRICS)
     if y is None:
         off_diagonal = ~jnp.eye(len(x), dtype=bool)
         needed = off_diagonal if needed is None else needed & off_diagonal
+    (x, y), unit = prepared(metric, weights, x, y)
+    kind = "sqeuclidean" if metric == "cosine" else metric
+    result = _distances(kind, symmetric, *vary_alike(x, y, weights, needed))
     if metric == "cosine":
-        return _cosine_distances(x, y, weights, needed, symmetric)
-    unit = working_unit(x, y)
-    scaled = jax.tree.map(lambda points: points * (1 / unit), (x, y))
-    result = _distances(metric, symmetric, *vary_alike(*scaled, weights, needed)) * unit
-    return result * unit if metric == "sqeuclidean" else result
+        return _only(_from_chords(result, x, x if y is None else y), needed)
+    return result * unit * unit if metric == "sqeuclidean" else result * unit
 
 
-def working_unit(x: Array, y: Array | None = None) -> Array:
-    """The power of two that brings the points to a size whose squares are safe."""
+def blocks_of_distances(
+    x: Float[Array, "n d"], metric: Metric, weights: Array | None
+) -> Callable[[Array | slice], Callable[[Array], Array]]:
+    """A function whose `(columns)(rows)` is a block of the distances within `x`.
+
+    For a loop over a few rows at a time, with all that does not depend on them done before it.
+    """
+    (x, _), unit = prepared(metric, weights, x)
+
+    def to(columns: Array | slice) -> Callable[[Array], Array]:
+        others = x[columns]
+        by_feature = others.T
+
+        def block(rows: Array) -> Array:
+            total = _direct_sum(x[rows].T, by_feature, weights, metric)
+            if metric == "cosine":
+                return _from_chords(total, x[rows], others)
+            total = jnp.sqrt(total) if metric == "euclidean" else total
+            return total * unit * unit if metric == "sqeuclidean" else total * unit
+
+        return block
+
+    return to
+
+
+def prepared(
+    metric: Metric, weights: Array | None, x: Array, y: Array | None = None
+) -> tuple[tuple[Array, Array | None], Array | float]:
+    """The points at a size whose squares are safe, and the unit that they are then in."""
+    if metric == "cosine":
+        return jax.tree.map(lambda points: unit_rows(points, weights), (x, y)), 1.0
     sizes = [jnp.abs(each) for each in (x, y) if each is not None]
     largest = [jnp.where(size < jnp.inf, size, 0).max(initial=0) for size in sizes]
-    return power_of_two_below(functools.reduce(jnp.maximum, largest)) / _WORKING_SIZE
+    unit = power_of_two_below(functools.reduce(jnp.maximum, largest)) / _WORKING_SIZE
+    return jax.tree.map(lambda points: points * (1 / unit), (x, y)), unit
 
 
 def unit_rows(x: Float[Array, "n d"], weights: Array | None = None) -> Float[Array, "n d"]:
@@ -72,13 +102,14 @@ def unit_rows(x: Float[Array, "n d"], weights: Array | None = None) -> Float[Arr
     return x * safe_divide(jnp.ones_like(length), length)
 
 
-def direct_sum(
+def _direct_sum(
     x_by_feature: Float[Array, "d n"],
     y_by_feature: Float[Array, "d m"],
     weights: Array | None,
-    power: Callable[[Array], Array],
+    metric: Metric,
 ) -> Float[Array, "n m"]:
-    """`sum(weights * power(x[i] - y[j]))` for every pair."""
+    """Each pair's weighted sum of absolute or squared differences."""
+    power = _power(metric)
 
     def term(x: Array, y: Array, *weight: Array) -> Array:
         return functools.reduce(jnp.multiply, weight, power(x[:, None] - y[None, :]))
@@ -86,14 +117,10 @@ def direct_sum(
     return sum_over(term, x_by_feature, y_by_feature, *jax.tree.leaves(weights))
 
 
-def _cosine_distances(
-    x: Array, y: Array | None, weights: Array | None, needed: Array | None, symmetric: bool
-) -> Array:
-    """Half the squared chord, which unlike `1 - cos` keeps its digits at small angles."""
-    x, y = jax.tree.map(lambda points: unit_rows(points, weights), (x, y))
-    chords = _distances("sqeuclidean", symmetric, *vary_alike(x, y, weights, needed))
-    x_zero, y_zero = ((each == 0).all(1).astype(x.dtype) for each in (x, x if y is None else y))
-    return _only((chords + x_zero[:, None] + y_zero[None, :]) / 2, needed)
+def _from_chords(squared_chords: Array, x: Array, y: Array) -> Array:
+    """Cosine distances between unit or zero rows. `1 - cos` would lose the small ones."""
+    x_zero, y_zero = ((each == 0).all(1).astype(x.dtype) for each in (x, y))
+    return (squared_chords + x_zero[:, None] + y_zero[None, :]) / 2
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -124,7 +151,7 @@ def _forward(
         return safe_sqrt(total) if metric == "euclidean" else total
 
     def direct() -> Array:
-        return finish(direct_sum(x.T, others.T, weights, _power(metric)))
+        return finish(_direct_sum(x.T, others.T, weights, metric))
 
     few = x.shape[1] <= _FEW_FEATURES or x.size * len(others) <= _FEW_DIFFERENCES
     if metric == "manhattan" or few:

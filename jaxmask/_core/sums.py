@@ -19,7 +19,7 @@ Axes = tuple[int, ...]
 _CONTIGUOUS_RUN = 1024
 # Across rows, each entry of a run lies on its own cache line, and only a few stay cached.
 _STRIDED_RUN = 16
-# XLA on a CPU stops vectorising a loop body that reads many more arrays than this.
+# Terms added per pass over a running total.
 _UNROLL = 8
 # So few terms stay in cache, and are summed sooner than a loop starts.
 _FEW_TERMS = 2**15
@@ -118,4 +118,10 @@ def _running_sum(term: Callable[..., Array], *operands: Array) -> Array:
         like = jax.eval_shape(term, *(each[0] for each in operands))
         first, _ = vary_alike(jnp.zeros(like.shape, like.dtype), operands)
     runs = [each[:whole].reshape(-1, run, *each.shape[1:]) for each in operands]
-    return lax.scan(lambda total, run: (total + run_sum(*run), None), first, runs)[0]
+
+    # Each run waits a step in the carry. Sliced inside the sum, it would keep XLA from vectorising.
+    def step(carry: tuple[Array, list[Array]], following: list[Array]) -> tuple[Any, None]:
+        total, current = carry
+        return (total + run_sum(*current), following), None
+
+    return lax.scan(step, (first, [each[-1] for each in runs]), runs)[0][0]

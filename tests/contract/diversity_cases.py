@@ -1,1 +1,64 @@
-CASES = []
+import jax.numpy as jnp
+import numpy as np
+
+import jaxmask as jm
+from tests.contract.case import Case
+
+rng = np.random.default_rng(0)
+x, y = rng.normal(size=(8, 3)), rng.normal(size=(5, 3))
+feature_weights, quality = rng.uniform(0.5, 2, 3), rng.uniform(0.5, 2, 8)
+close = x.copy()
+close[5] = close[1] + [0.01, 0.02, -0.01]
+where = np.array([1, 1, 0, 0, 1, 1, 1, 0], bool)
+masked = {"data": {"where": where}, "hidden": ~where[:, None]}
+
+
+def log_dpp(x, scale, feature_weights, quality, jitter, where):
+    kernel = jm.InverseKernel(scale=scale, feature_weights=feature_weights)
+    return jm.log_dpp_diversity(x, kernel=kernel, quality=quality, jitter=jitter, where=where)
+
+
+def mean_of_picks(x, where):
+    """The indices have no gradient, so the suite checks what they select."""
+    indices, valid = jm.select_diverse(x, 3, where=where)
+    picked = ((jnp.arange(len(x), dtype=indices.dtype)[:, None] == indices[None, :]) & valid[None, :]).any(1)
+    # With no valid pick, the mean runs over all that is kept.
+    return jm.masked_mean(x, (picked | ~valid[0] & jnp.asarray(where, bool))[:, None])
+
+
+CASES = [
+    Case(
+        "pairwise_distances",
+        lambda x, y, w: jm.pairwise_distances(x, y, metric="cosine", feature_weights=w),
+        (x, y, feature_weights),
+    ),
+    Case(
+        "ExponentialKernel",
+        lambda x, scale, w: jm.ExponentialKernel("manhattan", scale, w)(x),
+        (x, 2.0, feature_weights),
+    ),
+    Case("log_dpp_diversity", log_dpp, (close, 1.5, feature_weights, quality, 0.01), **masked),
+    Case(
+        "dpp_diversity",
+        lambda x, where: jm.dpp_diversity(x, kernel=jm.CosineKernel(), where=where),
+        (rng.normal(size=(8, 12)),),
+        empty=1.0,
+        **masked,
+    ),
+    Case(
+        "vendi_score",
+        lambda x, order, weights, where: jm.vendi_score(
+            x, order=order, weights=weights, where=where
+        ),
+        (x, 0.6, quality),
+        second_order=False,
+        **masked,
+    ),
+    Case(
+        "coding_rate",
+        lambda x, eps, where: jm.coding_rate(x, eps=eps, where=where),
+        (x, 0.7),
+        **masked,
+    ),
+    Case("select_diverse", mean_of_picks, (x,), **masked),
+]

@@ -1,0 +1,208 @@
+"""The diversity metrics, beside plain JAX, PyTorch, vendi-score and pyversity."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_solve
+
+import jaxmask as jm
+from benchmarks.harness import OURS, Workload, eager, jitted, jitted_grad, on_host, torch_grad
+
+highest = functools.partial(jnp.matmul, precision="highest")
+
+
+def points(*shape, spread=None):
+    """Standard normal points, or ten clusters of them with that spread."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape)
+    if spread is not None:
+        x = x[rng.integers(10, size=len(x))] + spread * rng.normal(size=shape)
+    return x.astype(np.float32)
+
+
+def plain_distances(x, metric="euclidean"):
+    if metric == "manhattan":
+        return jnp.abs(x[:, None] - x[None]).sum(-1)
+    norms, diagonal = (x * x).sum(1), jnp.eye(len(x), dtype=bool)
+    squares = norms[:, None] + norms[None] - 2 * highest(x, x.T)
+    return jnp.where(diagonal, 0, jnp.sqrt(jnp.where(diagonal, 1, jnp.maximum(squares, 1e-12))))
+
+
+def log_det_by_lu(matrix):
+    return jnp.linalg.slogdet(matrix)[1]
+
+
+@jax.custom_jvp
+def log_det_by_cholesky(matrix):
+    return 2 * jnp.log(jnp.diagonal(jnp.linalg.cholesky(matrix))).sum()
+
+
+@log_det_by_cholesky.defjvp
+def _(primals, tangents):
+    lower = jnp.linalg.cholesky(*primals)
+    inverse = cho_solve((lower, True), jnp.eye(len(lower)))
+    return 2 * jnp.log(jnp.diagonal(lower)).sum(), jnp.sum(inverse * tangents[0])
+
+
+def plain_dpp(x, determinant=log_det_by_cholesky, metric="euclidean"):
+    return determinant(1 / (1 + plain_distances(x, metric)))
+
+
+def torch_dpp(x, log=True, metric="euclidean"):
+    import torch
+
+    # torch.cdist leaves a nonzero diagonal, which would move the answer.
+    off_diagonal = 1 - torch.eye(len(x), device=x.device)
+    matrix = 1 / (1 + torch.cdist(x, x, p=1 if metric == "manhattan" else 2) * off_diagonal)
+    return torch.logdet(matrix) if log else torch.det(matrix)
+
+
+def dpp(n, d, *, spread=None, metric="euclidean", log=True, with_torch=True):
+    x = points(n, d, spread=spread)
+    ours = jm.log_dpp_diversity if log else jm.dpp_diversity
+    by_cholesky = log_det_by_cholesky if log else lambda matrix: jnp.exp(log_det_by_cholesky(matrix))
+    by_lu = log_det_by_lu if log else jnp.linalg.det
+    contenders = {
+        OURS: jitted_grad(functools.partial(ours, kernel=jm.InverseKernel(metric)), x),
+        "JAX Cholesky": jitted_grad(lambda x: plain_dpp(x, by_cholesky, metric), x),
+    }
+    if with_torch:
+        contenders["JAX LU"] = jitted_grad(lambda x: plain_dpp(x, by_lu, metric), x)
+        contenders["PyTorch"] = torch_grad(lambda x: torch_dpp(x, log, metric), x)
+    return contenders
+
+
+def collapsed_dpp(n, d):
+    """The Gram formula gives NaN here. PyTorch is right in float64 with direct differences."""
+    import torch
+
+    def exact(x):
+        x = x.double()
+        return torch.logdet(1 / (1 + torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")))
+
+    x = points(n, d, spread=1e-5)
+    return {OURS: jitted_grad(jm.log_dpp_diversity, x), "PyTorch float64": torch_grad(exact, x)}
+
+
+def plain_vendi(x, xp=jnp):
+    x = x / xp.linalg.norm(x, axis=1, keepdims=True)
+    gram = x.T @ x if xp is not jnp else highest(x.T, x)
+    shares = xp.linalg.eigvalsh(gram / len(x))
+    return xp.exp(-(shares * xp.log(shares)).sum())
+
+
+def vendi_value(n, d):
+    from vendi_score import vendi
+
+    x = points(n, d)
+    return {
+        OURS: jitted(jm.vendi_score, x),
+        "vendi-score": on_host(vendi.score_dual, x),
+        "plain JAX": jitted(plain_vendi, x),
+    }
+
+
+def vendi_gradient(n, d, with_torch=True):
+    x = points(n, d) * np.linspace(0.5, 2, d, dtype=np.float32)
+    contenders = {OURS: jitted_grad(jm.vendi_score, x), "plain JAX": jitted_grad(plain_vendi, x)}
+    if with_torch:
+        import torch
+
+        contenders["PyTorch"] = torch_grad(lambda x: plain_vendi(x, torch), x)
+    return contenders
+
+
+def plain_greedy(x, quality, k, cosine):
+    x = x / jnp.linalg.norm(x, axis=1, keepdims=True) if cosine else x
+    norms = (x * x).sum(1)
+
+    def pick(state, step):
+        factor, left = state
+        best = jnp.argmax(quality**2 * left)
+        row = highest(x, x[best])
+        if not cosine:
+            row = 1 / (1 + jnp.sqrt(jnp.maximum(norms + norms[best] - 2 * row, 0)))
+        row = (row - highest(factor[:, best], factor)) / jnp.sqrt(left[best])
+        return (factor.at[step].set(row), (left - row * row).at[best].set(0)), best
+
+    return jax.lax.scan(pick, (jnp.zeros((k, len(x))), jnp.ones(len(x))), jnp.arange(k))[1]
+
+
+def selection(n, d, k, cosine, with_pyversity=False):
+    x, scores = points(n, d), points(n)
+    # The weights that pyversity derives from its scores at diversity 0.9.
+    quality = np.exp(0.1 * (scores - scores.mean()) / scores.std())
+    kernel = jm.CosineKernel() if cosine else jm.InverseKernel()
+    contenders = {
+        OURS: jitted(lambda x, q: jm.select_diverse(x, k, kernel=kernel, quality=q)[0], x, quality),
+        "plain JAX": jitted(lambda x, q: plain_greedy(x, q, k, cosine), x, quality),
+    }
+    if with_pyversity:
+        from pyversity import dpp
+
+        contenders["pyversity"] = on_host(lambda: dpp(x, scores, k, diversity=0.9).indices)
+    return contenders
+
+
+def distances(n, d, metric):
+    x = points(n, d)
+    return {
+        OURS: jitted_grad(lambda x: jnp.square(jm.pairwise_distances(x, metric=metric) - 1).mean(), x),
+        "plain JAX": jitted_grad(lambda x: jnp.square(plain_distances(x, metric) - 1).mean(), x),
+    }
+
+
+def coding(n, d):
+    def plain(x):
+        return log_det_by_cholesky(jnp.eye(d) + 4 * d / n * highest(x.T, x)) / 2
+
+    x = points(n, d)
+    return {OURS: jitted_grad(jm.coding_rate, x), "plain JAX": jitted_grad(plain, x)}
+
+
+def mapped_dpp(*shape):
+    x = points(*shape)
+    return {
+        OURS: jitted(jax.vmap(jax.value_and_grad(jm.log_dpp_diversity)), x),
+        "plain JAX": jitted(jax.vmap(jax.value_and_grad(plain_dpp)), x),
+    }
+
+
+def called_dpp(n, d):
+    x = points(n, d)
+    return {OURS: eager(jm.log_dpp_diversity, x), "plain JAX": eager(plain_dpp, x)}
+
+
+def row(name, build, *args, wide=False, **options):
+    return Workload(name, functools.partial(build, *args, **options), wide=wide)
+
+
+wide = functools.partial(row, wide=True)
+LARGE = 1024 if jax.default_backend() == "cpu" else 8192
+WORKLOADS = [
+    row(f"`log_dpp_diversity`, {LARGE} × 128", dpp, LARGE, 128),
+    row(f"`log_dpp_diversity`, {LARGE} × 128, ten clusters", dpp, LARGE, 128, spread=0.1),
+    row(f"`log_dpp_diversity`, {LARGE} × 128, collapsed to 1e-5", collapsed_dpp, LARGE, 128),
+    row("`log_dpp_diversity`, 256 × 128", dpp, 256, 128),
+    row("`log_dpp_diversity`, 256 × 128, ten clusters", dpp, 256, 128, spread=0.1),
+    row("`log_dpp_diversity`, 1024 × 128, Manhattan", dpp, 1024, 128, metric="manhattan"),
+    row("`dpp_diversity`, 10 × 100", dpp, 10, 100, log=False),
+    row("`vendi_score`, 100,000 × 128", vendi_gradient, 100_000, 128),
+    row("`vendi_score`, 100,000 × 128, value only", vendi_value, 100_000, 128),
+    row("`select_diverse`, 100 of 100,000 × 128, cosine", selection, 100_000, 128, 100, True, True),
+    row("`select_diverse`, 100 of 100,000 × 128", selection, 100_000, 128, 100, False),
+    wide("`log_dpp_diversity`, 50 × 20", dpp, 50, 20, with_torch=False),
+    wide("`log_dpp_diversity`, 333 × 77", dpp, 333, 77, with_torch=False),
+    wide("`log_dpp_diversity`, 3001 × 64", dpp, 3001, 64, with_torch=False),
+    wide("`log_dpp_diversity`, `vmap` over 64 × 16 × 32", mapped_dpp, 64, 16, 32),
+    wide("`log_dpp_diversity`, 32 × 16, eager value", called_dpp, 32, 16),
+    wide("`pairwise_distances`, 1000 × 100", distances, 1000, 100, "euclidean"),
+    wide("`pairwise_distances`, 500 × 30, Manhattan", distances, 500, 30, "manhattan"),
+    wide("`vendi_score`, 500 × 64", vendi_gradient, 500, 64, False),
+    wide("`coding_rate`, 1000 × 256", coding, 1000, 256),
+    wide("`coding_rate`, 100,000 × 128", coding, 100_000, 128),
+    wide("`select_diverse`, 10 of 1000 × 64", selection, 1000, 64, 10, False),
+    wide("`select_diverse`, 50 of 5000 × 64, cosine", selection, 5000, 64, 50, True),
+]

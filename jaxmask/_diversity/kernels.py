@@ -1,0 +1,133 @@
+"""The built-in similarity kernels. Each is an immutable pytree, and positive semidefinite."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxmask._core.checks import ArrayLike, as_scalar, check_choice
+from jaxmask._core.distances import METRICS, Metric, distances, unit_rows
+from jaxmask._core.entry import from_host, jitted
+from jaxmask._core.precision import matmul, nan_unless
+from jaxmask._diversity.samples import as_feature_weights, as_point_sets
+
+
+class Kernel(abc.ABC):
+    def __call__(self, x: ArrayLike, y: ArrayLike | None = None) -> Float[Array, "n m"]:
+        """The similarity of each row of `x` to each row of `y`, by default `x` itself."""
+        return _matrix(self, x, y)
+
+    @abc.abstractmethod
+    def matrix(self, x: Array, y: Array | None) -> Array:
+        """The same, for checked arguments."""
+
+
+def with_device_leaves(name: str, kernel: Any) -> Any:
+    return jax.tree.map(lambda leaf: from_host(name, leaf), kernel)
+
+
+@jitted(kernel=with_device_leaves)
+def _matrix(kernel: Kernel, x: ArrayLike, y: ArrayLike | None) -> Array:
+    return kernel.matrix(*as_point_sets(x, y))
+
+
+@dataclasses.dataclass(frozen=True)
+class DistanceKernel(Kernel):
+    """A function of `distance / scale` that falls from 1, at first with slope -1."""
+
+    metric: Metric = dataclasses.field(default="euclidean", metadata={"static": True})
+    scale: ArrayLike = 1.0
+    feature_weights: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("metric", self.metric, METRICS)
+        if isinstance(self.feature_weights, list | tuple):  # one leaf, not one per entry
+            weights = from_host("feature_weights", self.feature_weights)
+            object.__setattr__(self, "feature_weights", weights)
+
+    def matrix(self, x: Array, y: Array | None) -> Array:
+        scale, weights = self.parameters(x)
+        return self.profile(distances(x, y, self.metric, weights=weights) / scale)
+
+    def parameters(self, x: Array) -> tuple[Array, Array | None]:
+        """The scale and the feature weights, checked and in the dtype of `x`."""
+        scale = as_scalar("scale", self.scale, x.dtype)
+        return nan_unless(scale > 0, scale), as_feature_weights(self.feature_weights, x)
+
+    @staticmethod
+    @abc.abstractmethod
+    def profile(distance: Array) -> Array:
+        """The similarity at a distance that is in units of the scale."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def change(after: Array, before: Array, step: Array) -> Array:
+        """`after - before` without cancellation, given the `step` between their distances."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class InverseKernel(DistanceKernel):
+    """The similarity `1 / (1 + d / scale)`.
+
+    Args:
+        metric: The distance `d`: `"euclidean"`, `"sqeuclidean"`, `"manhattan"` or `"cosine"`.
+        scale: The distance at which the similarity is a half. It must be positive.
+        feature_weights: A nonnegative weight for each feature's term in `d`.
+
+    Example:
+        >>> print(jm.InverseKernel()([0.0, 3.0]))
+        [[1.   0.25]
+         [0.25 1.  ]]
+    """
+
+    @staticmethod
+    def profile(distance: Array) -> Array:
+        return jnp.reciprocal(1 + distance)
+
+    @staticmethod
+    def change(after: Array, before: Array, step: Array) -> Array:
+        return -after * step * before
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExponentialKernel(DistanceKernel):
+    """The similarity `exp(-d / scale)`. With `metric="sqeuclidean"` it is the Gaussian kernel.
+
+    Args:
+        metric: The distance `d`: `"euclidean"`, `"sqeuclidean"`, `"manhattan"` or `"cosine"`.
+        scale: The distance at which the similarity is `1 / e`. It must be positive.
+        feature_weights: A nonnegative weight for each feature's term in `d`.
+
+    Example:
+        >>> print(f"{jm.ExponentialKernel(scale=2.0)([0.0], [2.0])[0, 0]:.4f}")
+        0.3679
+    """
+
+    @staticmethod
+    def profile(distance: Array) -> Array:
+        return jnp.exp(-distance)
+
+    @staticmethod
+    def change(after: Array, before: Array, step: Array) -> Array:
+        return jnp.sign(step) * jnp.maximum(after, before) * jnp.expm1(-jnp.abs(step))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CosineKernel(Kernel):
+    """The cosine of the angle between two samples. A row of zeros is similar to nothing.
+
+    Example:
+        >>> print(jm.CosineKernel()([[2.0, 0.0]], [[0.0, 1.0], [-4.0, 0.0]]))
+        [[ 0. -1.]]
+    """
+
+    def matrix(self, x: Array, y: Array | None) -> Array:
+        x = unit_rows(x)
+        return matmul(x, (x if y is None else unit_rows(y)).T)

@@ -1,0 +1,124 @@
+"""Picking a diverse subset: greedy maximisation of the determinant."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+from jaxtyping import Bool, Int
+
+from jaxmask._core.checks import ArrayLike, as_int
+from jaxmask._core.distances import blocks_of_distances, unit_rows
+from jaxmask._core.entry import jitted
+from jaxmask._core.precision import matmul
+from jaxmask._diversity.greedy import Similarity, greedy
+from jaxmask._diversity.kernels import (
+    CosineKernel,
+    DistanceKernel,
+    InverseKernel,
+    Kernel,
+    with_device_leaves,
+)
+from jaxmask._diversity.samples import as_samples, per_sample
+from jaxmask._diversity.sources import KernelLike, as_kernel_matrix, call_kernel, check_kernel
+
+
+def select_diverse(
+    x: ArrayLike,
+    k: int,
+    *,
+    kernel: KernelLike = InverseKernel(),
+    sample_axis: int | None = None,
+    quality: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> tuple[Int[Array, " k"], Bool[Array, " k"]]:
+    """Pick `k` samples one by one, each time the one that most increases `dpp_diversity`.
+
+    Ties go to the lowest index. The `n × n` kernel matrix is never formed.
+
+    Args:
+        x: One sample per index of `sample_axis`. Its other axes are flattened into features.
+        k: How many to pick.
+        kernel: A built-in kernel, a function `(x, y) -> matrix`, or `"precomputed"` if `x` is the
+            matrix itself. Outside `jit` a plain function is compiled anew on each call; one
+            wrapped in `jax.tree_util.Partial` is compiled once.
+        sample_axis: The axis that counts the samples. For a vector or a matrix it is 0 by default.
+        quality: One factor per sample, by which a good sample adds more volume.
+        where: True for the samples that may be picked.
+
+    Returns:
+        The indices in the order picked, and which of them are valid. Once no sample would add any
+        volume, the index is -1 and `valid` is False. A NaN in the data makes every pick invalid.
+
+    Example:
+        >>> indices, valid = jm.select_diverse([0.0, 0.0, 1.0, 9.0], 4)
+        >>> print(indices, valid)
+        [ 0  3  2 -1] [ True  True  True False]
+
+    Reference:
+        Chen, Zhang and Zhou, "Fast Greedy MAP Inference for Determinantal Point Process to Improve
+        Recommendation Diversity", 2018.
+    """
+    check_kernel(kernel)
+    if isinstance(kernel, str):
+        return _select(x, k, None, sample_axis, quality, where)
+    if not isinstance(kernel, Kernel | Partial):
+        # A new object: jit's cache would not notice a change in what the old one closes over.
+        kernel = Partial(functools.partial(call_kernel, kernel))
+    return _select(x, k, kernel, sample_axis, quality, where)
+
+
+@jitted("k", "sample_axis", kernel=with_device_leaves)
+def _select(
+    x: ArrayLike,
+    k: int,
+    kernel: Kernel | Partial | None,
+    sample_axis: int | None,
+    quality: ArrayLike | None,
+    where: ArrayLike | None,
+) -> tuple[Array, Array]:
+    k = as_int("k", k, minimum=0)
+    if kernel is None:
+        x, kept, _ = as_kernel_matrix(x, sample_axis, where)
+    else:
+        x, kept = as_samples(x, sample_axis, where)
+    x, kernel, quality = lax.stop_gradient((x, kernel, per_sample("quality", quality, x, kept)))
+    rank = min(k, *x.shape) if isinstance(kernel, CosineKernel) else min(k, len(x))
+    picks = jnp.full(k, -1, jnp.int32)
+    if rank:
+        picks = picks.at[:rank].set(greedy(*_similarity(kernel, x), quality, rank))
+    return picks, picks >= 0
+
+
+def _similarity(kernel: Kernel | Partial | None, x: Array) -> tuple[Similarity, Array]:
+    """A way to get blocks of the kernel matrix, with the work they share done once; its diagonal.
+
+    The diagonal is NaN for a sample that is not finite.
+    """
+    if kernel is None:
+        return lambda columns: lambda rows: x[rows][:, columns], jnp.diagonal(x) + 0 * x.sum(1)
+    if isinstance(kernel, CosineKernel):
+        x = unit_rows(x)
+        return _between_rows(lambda a, b: matmul(a, b.T), x), jnp.sign(jnp.abs(x).sum(1))
+    if isinstance(kernel, DistanceKernel):
+        scale, weights = kernel.parameters(x)
+        between = blocks_of_distances(x, kernel.metric, weights)
+
+        def similarity(columns: Array | slice) -> Callable[[Array], Array]:
+            to_columns = between(columns)
+            return lambda rows: kernel.profile(to_columns(rows) / scale)
+
+        return similarity, 1 + 0 * similarity(slice(None))(jnp.zeros(1, jnp.int32))[0]
+    own = functools.partial(call_kernel, kernel)
+    diagonal = jax.vmap(lambda row: own(row[None], row[None])[0, 0])(x).astype(x.dtype)
+    return _between_rows(lambda a, b: own(a, b).astype(x.dtype), x), diagonal
+
+
+def _between_rows(kernel: Callable[[Array, Array], Array], x: Array) -> Similarity:
+    def similarity(columns: Array | slice) -> Callable[[Array], Array]:
+        others = x[columns]
+        return lambda rows: kernel(x[rows], others)
+
+    return similarity

@@ -1,0 +1,126 @@
+"""The Vendi score: the effective number of distinct samples."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxmask._core.checks import ArrayLike, as_scalar
+from jaxmask._core.distances import unit_rows
+from jaxmask._core.entry import jitted
+from jaxmask._core.first_order import first_order_only
+from jaxmask._core.precision import matmul, nan_unless, safe_divide, safe_sqrt
+from jaxmask._diversity.kernels import CosineKernel, Kernel, with_device_leaves
+from jaxmask._diversity.samples import as_samples, as_tall, per_sample
+from jaxmask._diversity.sources import KernelLike, as_kernel_matrix, resolve
+
+# An eigenvalue within this many roundings of zero, beside the largest, is taken for zero.
+_NOISE = 8
+
+
+def vendi_score(
+    x: ArrayLike,
+    *,
+    kernel: KernelLike = CosineKernel(),
+    order: ArrayLike = 1.0,
+    sample_axis: int | None = None,
+    weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The exponential of the Rényi entropy of the eigenvalues of `K / n`.
+
+    It is 1 for copies of one sample, `n` for unrelated samples, and 0 for the empty set. The
+    gradient is finite at repeated and zero eigenvalues. There is no second derivative.
+
+    Args:
+        x: One sample per index of `sample_axis`. Its other axes are flattened into features.
+        kernel: A built-in kernel, a function `(x, y) -> matrix`, or `"precomputed"` if `x` is the
+            matrix itself. If its diagonal is not 1, the trace takes the place of `n`.
+        order: From 0, which counts the rank, to infinity, which sees only the commonest kind.
+        sample_axis: The axis that counts the samples. For a vector or a matrix it is 0 by default.
+        weights: How common each sample is. They need not sum to 1.
+        where: True for the samples to keep.
+
+    Example:
+        >>> print(f"{jm.vendi_score([[1, 0], [2, 0], [0, 1], [0, 3]]):.3f}")
+        2.000
+
+    Reference:
+        Friedman and Dieng, "The Vendi Score", 2023; Pasarkar and Dieng, 2024, for other orders.
+    """
+    return _vendi(*resolve(x, kernel, sample_axis, where), order, weights, where)
+
+
+@jitted("sample_axis", kernel=with_device_leaves)
+def _vendi(
+    x: ArrayLike,
+    kernel: Kernel | None,
+    sample_axis: int | None,
+    order: ArrayLike,
+    weights: ArrayLike | None,
+    where: ArrayLike | None,
+) -> Array:
+    if kernel is None:
+        x, kept, slack = as_kernel_matrix(x, sample_axis, where)
+    else:
+        (x, kept), slack = as_samples(x, sample_axis, where), None
+    order = as_scalar("order", order, x.dtype)
+    weights = per_sample("weights", weights, x, kept)
+    if not x.size:
+        return jnp.zeros((), x.dtype)
+    weights = safe_divide(nan_unless(weights >= 0, weights), lax.stop_gradient(weights.max()))
+    root = safe_sqrt(weights)[:, None]
+    if isinstance(kernel, CosineKernel):
+        tall = as_tall(unit_rows(x) * root)
+        matrix = matmul(tall.T, tall)
+    else:
+        matrix = root * (x if kernel is None else kernel.matrix(x, None)) * root.T
+    values = _eigenvalues(matrix)
+    valid = order >= 0 if slack is None else (order >= 0) & (values[0] >= -slack * values[-1])
+    return nan_unless(valid, _effective_number(values, order))
+
+
+@jax.custom_vjp
+def _eigenvalues(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+    """Autodiff would go through the eigenvectors, whose derivative is infinite at a repeat."""
+    return _eigenvalues_forward(matrix)[0]
+
+
+def _eigenvalues_forward(matrix: Array) -> tuple[Array, Array]:
+    vectors, values = _eigh(matrix)
+    return values, vectors
+
+
+def _eigenvalues_backward(vectors: Array, cotangent: Array) -> tuple[Array]:
+    return (matmul(vectors * cotangent[None, :], vectors.T),)
+
+
+_eigenvalues.defvjp(_eigenvalues_forward, _eigenvalues_backward)
+_eigh = first_order_only(
+    "vendi_score", lambda matrix: lax.linalg.eigh(matrix, symmetrize_input=False)
+)
+
+
+def _effective_number(values: Array, order: Array) -> Array:
+    """`exp` of the Rényi entropy of ascending eigenvalues, with those that are noise left out."""
+    eps = jnp.finfo(values.dtype).eps
+    values = safe_divide(values, lax.stop_gradient(values[-1]))
+    real = ~(values <= _NOISE * eps)
+    # A zero eigenvalue that grew would still take its share from the others.
+    total = jnp.where(real, values, values - lax.stop_gradient(values)).sum()
+    share = jnp.where(real, safe_divide(values, total), 0)
+    log_share = jnp.log(jnp.where(real, share, 1))
+
+    # At order 1 the formula is 0 / 0. Nearby, it is a series in the cumulants of `log_share`.
+    near_one, infinite = jnp.abs(order - 1) < eps**0.2 / 2, jnp.isposinf(order)
+    step = jnp.where(near_one, order - 1, 0)
+    mean = jnp.sum(share * log_share)
+    m2, m3, m4 = (jnp.sum(share * (log_share - mean) ** power) for power in (2, 3, 4))
+    series = -(mean + step * (m2 / 2 + step * (m3 / 6 + step * (m4 - 3 * m2**2) / 24)))
+
+    order = jnp.where(near_one | infinite, 2, order)
+    largest = log_share[-1]
+    powers = jnp.where(real, jnp.exp(order * jnp.where(real, log_share - largest, 0)), 0)
+    formula = (order * largest + jnp.log(jnp.where(real[-1], powers.sum(), 1))) / (1 - order)
+    entropy = jnp.where(near_one, series, jnp.where(infinite, -largest, formula))
+    return jnp.where(real[-1], jnp.exp(entropy), 0)
