@@ -9,10 +9,10 @@ from jax import Array
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.distances import Metric
 from jaxmask._core.entry import jitted
+from jaxmask._core.precision import nan_unless
 from jaxmask._core.sharding import AxisName, psum, vary_alike
-from jaxmask._core.sums import sums
 from jaxmask._losses.means import mean_of
-from jaxmask._losses.pairs import Pairs, pair_distances, pairs_of
+from jaxmask._losses.pairs import Pairs, count_by_row, pair_distances, pairs_of
 
 
 @jitted("metric", "axis_name")
@@ -55,40 +55,39 @@ def contrastive_loss(
     totals = _totals_and_counts(*vary_alike(distances, pos_margin, neg_margin, pairs))
     pull, push, pulled, pushed = psum(totals, axis_name)
     loss = mean_of(pull, pulled, empty=0.0) + mean_of(push, pushed, empty=0.0)
-    return jnp.where(pulled + pushed == 0, as_scalar("empty", empty, loss.dtype), loss)
+    loss = jnp.where(pulled + pushed == 0, as_scalar("empty", empty, loss.dtype), loss)
+    # A NaN compares as inactive, and must not pass for a batch with nothing left to learn.
+    return nan_unless(~jnp.isnan(pull), loss)
 
 
 @jax.custom_vjp
 def _totals_and_counts(
     distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
 ) -> tuple[Array, ...]:
-    """Both kinds of hinge, summed and counted in one pass. The backward pass keeps neither."""
+    """The sum and the count of each kind of hinge. One signed matrix serves both passes."""
     return _forward(distances, pos_margin, neg_margin, pairs)[0]
 
 
-def _forward(*operands: Any) -> tuple[Any, Any]:
-    pull, push = _hinges(*operands)
-    totals = sums((pull, push, pull != 0, push != 0), (0, 1))
-    return totals, (operands, totals[2:])
+def _forward(
+    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
+) -> tuple[Any, Any]:
+    # Above zero for a pair that is too far apart, and below for one that is too close.
+    excess = jnp.where(
+        pairs.positive(),
+        jax.nn.relu(distances - pos_margin),
+        jnp.where(pairs.negative(), -jax.nn.relu(neg_margin - distances), 0),
+    )
+    # Two spellings of a hinge: if they shared the zeros, XLA would write those to memory.
+    pull, push = jnp.maximum(excess, 0).sum(), (jnp.abs(excess) - excess).sum() / 2
+    pulled, pushed = (each.sum(dtype=excess.dtype) for each in count_by_row(excess > 0, excess < 0))
+    return (pull, push, pulled, pushed), (excess, pulled, pushed)
 
 
 def _backward(saved: Any, cotangents: tuple[Array, ...]) -> tuple[Array, Array, Array, None]:
-    operands, (pulled, pushed) = saved
-    pull, push = _hinges(*operands)
+    excess, pulled, pushed = saved
     of_pull, of_push = cotangents[:2]
-    of_distances = jnp.where(pull != 0, of_pull, jnp.where(push != 0, -of_push, 0))
+    of_distances = jnp.where(excess > 0, of_pull, jnp.where(excess < 0, -of_push, 0))
     return of_distances, -of_pull * pulled, of_push * pushed, None
 
 
 _totals_and_counts.defvjp(_forward, _backward)
-
-
-def _hinges(
-    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
-) -> tuple[Array, Array]:
-    # Written as "not within the margin", a NaN is active and shows.
-    pulled = pairs.positive() & ~(distances <= pos_margin)
-    pushed = pairs.negative() & ~(distances >= neg_margin)
-    return jnp.where(pulled, distances - pos_margin, 0), jnp.where(
-        pushed, neg_margin - distances, 0
-    )

@@ -5,8 +5,6 @@ active triplets in which it is (a, p), or minus the number in which it is (a, n)
 """
 
 import functools
-import operator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,7 @@ from jax import Array, lax
 
 from jaxmask._core.sharding import by_platform, vary_alike
 from jaxmask._losses.labels import group
-from jaxmask._losses.pairs import Pairs
+from jaxmask._losses.pairs import Pairs, count_by_row
 
 # On a CPU, a block of this many distances and its tallies stay in cache from pass to pass.
 _BLOCK_ENTRIES = 2**20
@@ -88,18 +86,14 @@ def _compare_block(
         positives = members.at[start[:, None] + ranks].get(mode="clip")
         exists = (ranks < size[:, None]) & (positives != pairs.anchors[:, None])
         reach = jnp.where(exists, _reach(distances[rows, positives], margin), -jnp.inf)
-        active = [(to_negatives < each[:, None]).astype(jnp.int32) for each in reach.T]
-
-        # One variadic reduction reads the distances once, and writes no comparison to memory.
-        per_positive = lax.reduce(active, [np.int32(0)] * len(active), _add_each, (1,))
-        tally -= sum(active).astype(tally.dtype)
-        tally = tally.at[rows, positives].add(jnp.stack(per_positive, 1).astype(tally.dtype))
-        return done + _RANKS_PER_PASS, tally
+        active = [to_negatives < each[:, None] for each in reach.T]
+        per_negative = sum(each.astype(jnp.int32) for each in active)
+        per_positive = jnp.stack(count_by_row(*active), 1)
+        tally -= jnp.asarray(per_negative, tally.dtype)
+        return done + _RANKS_PER_PASS, tally.at[rows, positives].add(
+            per_positive.astype(tally.dtype)
+        )
 
     first = vary_alike(jnp.zeros((), size.dtype), jnp.zeros_like(distances), pairs)[:2]
     largest = size.max()
     return lax.while_loop(lambda state: state[0] < largest, one_pass, first)[1]
-
-
-def _add_each(left: Any, right: Any) -> list[Array]:
-    return list(map(operator.add, left, right))

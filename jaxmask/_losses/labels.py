@@ -22,7 +22,7 @@ def as_labels(labels: ArrayLike) -> Array:
 
 
 class Classes(NamedTuple):
-    """The class of sample `i` is `members[start[i] : start[i] + size[i]]`, empty if it is masked."""
+    """Sample `i`'s class is `members[start[i] : start[i] + size[i]]`, empty if it is masked."""
 
     members: Array
     start: Array

@@ -1,8 +1,10 @@
 """The pairs of a labelled batch, and their distances, on one device or spread over several."""
 
+import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Integer
 
@@ -60,14 +62,21 @@ def pair_distances(
     if own.ndim != 2 or len(own) != len(pairs.anchors):
         raise ValueError(
             f"`embeddings` has shape {own.shape}, but must be a matrix with a row for each of the "
-            f"{len(pairs.anchors)} labels. Use `embeddings.reshape(len(labels), -1)`, or `jax.vmap` "
-            "for several batches."
+            f"{len(pairs.anchors)} labels. Use `embeddings.reshape(len(labels), -1)`, or "
+            "`jax.vmap` for several batches."
         )
     if axis_name is None:
         own = _without_padding(own, pairs.kept)
         return distances(own, None, metric, needed=pairs.valid(), symmetric=symmetric)
     everyone = _without_padding(lax.all_gather(own, axis_name, tiled=True), pairs.kept)
     return distances(everyone[pairs.anchors], everyone, metric, needed=pairs.valid())
+
+
+def count_by_row(*flags: Bool[Array, "anchors samples"]) -> list[Integer[Array, " anchors"]]:
+    """One variadic reduction, which unlike separate sums writes no flags to memory on a CPU."""
+    ones = [each.astype(jnp.int32) for each in flags]
+    zeros = [np.int32(0)] * len(ones)
+    return lax.reduce(ones, zeros, lambda a, b: list(map(operator.add, a, b)), (1,))
 
 
 def _without_padding(embeddings: Array, kept: Array) -> Array:

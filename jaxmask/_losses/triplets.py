@@ -10,7 +10,6 @@ from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.distances import Metric
 from jaxmask._core.entry import jitted
 from jaxmask._core.sharding import AxisName, psum, vary_alike
-from jaxmask._core.sums import sums
 from jaxmask._losses.counting import tallies
 from jaxmask._losses.labels import group
 from jaxmask._losses.means import mean_of
@@ -99,8 +98,8 @@ def _forward(distances: Array, margin: Array, pairs: Pairs) -> tuple[Any, Any]:
     # A row's tallies add up to zero, so its distances may be measured from any origin. From its
     # farthest active positive, no term is much larger than a hinge, and little cancels.
     origin = lax.stop_gradient(jnp.where(tally > 0, distances, 0)).max(1, initial=0, keepdims=True)
-    by_anchor = sums((tally * (distances - origin), jnp.maximum(tally, 0)), (1,))
-    differences, active = sums(by_anchor, (0,))
+    differences = jnp.sum(tally * (distances - origin))
+    active = jnp.abs(tally).sum() / 2
     return (differences + margin * active, active), (tally, active)
 
 
