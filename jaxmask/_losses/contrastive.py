@@ -71,11 +71,12 @@ def _totals_and_counts(
 def _forward(
     distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
 ) -> tuple[Any, Any]:
-    # Above zero for a pair that is too far apart, and below for one that is too close.
+    # Above zero for a pair that is too far apart, and below for one that is too close. A pair that
+    # is not valid keeps its distance of 0.
     excess = jnp.where(
         pairs.positive(),
         jax.nn.relu(distances - pos_margin),
-        jnp.where(pairs.negative(), -jax.nn.relu(neg_margin - distances), 0),
+        jnp.where(pairs.negative(), -jax.nn.relu(neg_margin - distances), distances),
     )
     # Two spellings of a hinge: if they shared the zeros, XLA would write those to memory.
     pull, push = jnp.maximum(excess, 0).sum(), (jnp.abs(excess) - excess).sum() / 2

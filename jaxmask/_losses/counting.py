@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmask._core.sharding import by_platform, vary_alike
-from jaxmask._losses.labels import group
 from jaxmask._losses.pairs import Pairs, count_by_row
 
 # On a CPU, a block of this many distances and its tallies stay in cache from pass to pass.
@@ -54,9 +53,8 @@ def _by_sorting(distances: Array, margin: Array, pairs: Pairs) -> Array:
 
 def _by_comparing(distances: Array, margin: Array, pairs: Pairs) -> Array:
     """Compare each positive with every negative. XLA's sort is too slow on a CPU to beat that."""
-    classes = group(pairs.labels, pairs.kept)
-    start, size = classes.start[pairs.anchors], classes.size[pairs.anchors]
-    block = functools.partial(_compare_block, margin=margin, members=classes.members)
+    members, start, size = _classes(pairs)
+    block = functools.partial(_compare_block, margin=margin, members=members)
     count, width = distances.shape
     blocks = -(-count * width // _BLOCK_ENTRIES)
     if blocks == 1:
@@ -71,6 +69,17 @@ def _by_comparing(distances: Array, margin: Array, pairs: Pairs) -> Array:
         return tally.at[rows].set(block(distances[rows], own, start[rows], size[rows]))
 
     return lax.fori_loop(0, blocks, add_block, vary_alike(jnp.zeros_like(distances), pairs)[0])
+
+
+def _classes(pairs: Pairs) -> tuple[Array, Array, Array]:
+    """The kept samples in order of label, and the start and size of each anchor's class there."""
+    labels, kept, anchors = pairs
+    places = lax.iota(jnp.int32, len(labels))
+    lower = kept[None] & (labels[None] < labels[:, None])
+    same = kept[None] & (labels[None] == labels[:, None])
+    start, size, rank = count_by_row(lower, same, same & (places[None] < places[:, None]))
+    members = places.at[jnp.where(kept, start + rank, len(labels))].set(places, mode="drop")
+    return members, start[anchors], jnp.where(kept, size, 0)[anchors]
 
 
 def _compare_block(

@@ -1,6 +1,4 @@
-"""Checking labels, and grouping a batch by them."""
-
-from typing import NamedTuple
+"""Labels as users have them."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -19,19 +17,3 @@ def as_labels(labels: ArrayLike) -> Array:
         )
     is_wide = jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize >= 4
     return array if is_wide else array.astype(jnp.int32)
-
-
-class Classes(NamedTuple):
-    """Sample `i`'s class is `members[start[i] : start[i] + size[i]]`, empty if it is masked."""
-
-    members: Array
-    start: Array
-    size: Array
-
-
-def group(labels: Array, kept: Array) -> Classes:
-    keys = jnp.where(kept, labels, labels.dtype.type(jnp.iinfo(labels.dtype).max))
-    members = jnp.lexsort((~kept, keys))
-    start, stop = (jnp.searchsorted(keys[members], keys, side) for side in ("left", "right"))
-    stop = jnp.minimum(stop, kept.sum(dtype=stop.dtype))
-    return Classes(members.astype(start.dtype), start, jnp.where(kept, stop - start, 0))

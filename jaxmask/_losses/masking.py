@@ -1,14 +1,16 @@
 """Making any per-example loss safe against what lies behind a mask."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_mask
 from jaxmask._core.entry import from_host, jitted
+from jaxmask._core.sharding import AxisName
 from jaxmask._losses.means import masked_mean
 
 
@@ -38,17 +40,24 @@ def masked_loss(fn: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"`fn` must be a function such as `optax.huber_loss`, got {fn!r:.60}.")
 
     def loss(*arrays: ArrayLike, where: ArrayLike | None, **options: Any) -> Any:
-        filled, anything_kept = _fill(arrays, where)
+        filled, anything_kept = _fill(arrays, where, options.get("axis_name"))
         # `fn` is left unjitted, or each new lambda or `functools.partial` would be compiled anew.
         pure, parameters = jax.closure_convert(fn, *filled)
-        parameters = [_only_if(anything_kept, each) for each in parameters]
-        return masked_mean(pure(*filled, *parameters), where, **options)
+        losses = pure(*filled, *(_trainable_if(anything_kept, each) for each in parameters))
+        if where is not None and jnp.ndim(losses) < np.ndim(where):
+            raise ValueError(
+                f"`where` has shape {np.shape(where)}, but `fn` gave shape {jnp.shape(losses)}. "
+                "It must give one loss per example, and leave the averaging to `masked_loss`."
+            )
+        return masked_mean(losses, where, **options)
 
     return loss
 
 
-@jitted(arrays=lambda name, arrays: [from_host(name, each) for each in arrays])
-def _fill(arrays: Sequence[ArrayLike], where: ArrayLike | None) -> tuple[list[Array], Array]:
+@jitted("axis_name", arrays=lambda name, arrays: [from_host(name, each) for each in arrays])
+def _fill(
+    arrays: Sequence[ArrayLike], where: ArrayLike | None, axis_name: AxisName
+) -> tuple[list[Array], Array]:
     """The arrays with a stand-in for each masked example, and whether any example is kept."""
     widened = [_at_least_float32(jnp.asarray(each)) for each in arrays]
     if where is None:
@@ -56,25 +65,42 @@ def _fill(arrays: Sequence[ArrayLike], where: ArrayLike | None) -> tuple[list[Ar
     mask = _as_example_mask(where, widened)
     if not mask.size:
         return widened, jnp.array(False)
-    first = jnp.where(mask.ravel(), jnp.arange(mask.size), mask.size).min()
-    anything_kept = first < mask.size
-    place = jnp.unravel_index(first, mask.shape)
+    examples, anything_kept = _first_kept(lax.stop_gradient(widened), mask)
+    if axis_name is not None:
+        examples, anything_kept = _from_first_device(examples, anything_kept, axis_name)
 
-    def fill(array: Array, fallback: float) -> Array:
-        if not array.size:
-            return array
-        if not array.ndim and mask.ndim:
-            return jnp.where(anything_kept, array, lax.stop_gradient(array))
-        # Along an axis that the mask broadcasts over, the stand-in is the whole axis.
-        corner = [*place, *[jnp.zeros_like(first)] * (array.ndim - mask.ndim)]
-        sizes = [1 if own > 1 else size for own, size in zip(mask.shape, array.shape, strict=False)]
-        example = lax.dynamic_slice(array, corner, (*sizes, *array.shape[mask.ndim :]))
-        example = jnp.where(anything_kept, example, jnp.array(fallback).astype(array.dtype))
+    def fill(index: int, array: Array) -> Array:
+        if array.ndim < mask.ndim:
+            return _trainable_if(anything_kept, array)
+        # With no example to copy, unequal numbers between 0 and 1 suit the most formulas.
+        fallback = jnp.array(1 / (2 + index)).astype(array.dtype)
         kept = jnp.expand_dims(mask, range(mask.ndim, array.ndim))
-        return jnp.where(kept, array, lax.stop_gradient(example))
+        return jnp.where(kept, array, jnp.where(anything_kept, examples[index], fallback))
 
-    # With no example to copy, unequal numbers between 0 and 1 suit the most formulas.
-    return [fill(array, 1 / (2 + index)) for index, array in enumerate(widened)], anything_kept
+    return [fill(*each) for each in enumerate(widened)], anything_kept
+
+
+def _first_kept(arrays: list[Array], mask: Array) -> tuple[list[Array], Array]:
+    """Each array's first kept example, whole along any axis that the mask broadcasts over."""
+    first = jnp.where(mask.ravel(), jnp.arange(mask.size), mask.size).min()
+
+    def example(array: Array) -> Array:
+        for axis, index in enumerate(jnp.unravel_index(first, mask.shape)[: array.ndim]):
+            if mask.shape[axis] > 1:
+                array = jnp.take(array, index[None], axis, mode="clip")
+        return array
+
+    return [example(array) for array in arrays], first < mask.size
+
+
+def _from_first_device(
+    examples: list[Array], anything_kept: Array, axis_name: AxisName
+) -> tuple[list[Array], Array]:
+    """One device's examples for all, since another may hold nothing but padding."""
+    device, devices = lax.axis_index(axis_name), lax.axis_size(axis_name)
+    donor = lax.pmin(jnp.where(anything_kept, device, devices), axis_name)
+    offered = [jnp.where(device == donor, each, jnp.zeros_like(each)) for each in examples]
+    return [lax.psum(each, axis_name).astype(each.dtype) for each in offered], donor < devices
 
 
 def _at_least_float32(array: Array) -> Array:
@@ -83,7 +109,7 @@ def _at_least_float32(array: Array) -> Array:
 
 
 def _as_example_mask(where: ArrayLike, arrays: Sequence[Array]) -> Array:
-    mask = as_mask("where", where, jnp.shape(where))
+    mask = cast(Array, as_mask("where", where, np.shape(where)))
     for array in arrays:
         sizes = zip(mask.shape, array.shape, strict=False)
         if 0 < array.ndim < mask.ndim or any(a != b and 1 not in (a, b) for a, b in sizes):
@@ -94,9 +120,11 @@ def _as_example_mask(where: ArrayLike, arrays: Sequence[Array]) -> Array:
     return mask
 
 
-def _only_if(anything_kept: Array, parameter: Array) -> Array:
+def _trainable_if(anything_kept: Array, parameter: Array) -> Array:
     """`parameter`, cut off from the gradient if `fn` has seen no real example."""
-    # `fn` was traced for a parameter that the devices share, so they must share the answer too.
-    devices = tuple(jax.typeof(anything_kept).manual_axis_type.varying)
-    anything_kept = lax.psum(anything_kept.astype(jnp.int32), devices) > 0
+    # Devices that share the parameter must share the decision, or its type would change.
+    deciding, holding = (
+        jax.typeof(each).manual_axis_type.varying for each in (anything_kept, parameter)
+    )
+    anything_kept = lax.psum(anything_kept.astype(jnp.int32), tuple(deciding - holding)) > 0
     return jnp.where(anything_kept, parameter, lax.stop_gradient(parameter))

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Integer
 
 from jaxmask._core.checks import ArrayLike, as_float, as_mask
 from jaxmask._core.distances import Metric, distances
+from jaxmask._core.precision import nan_unless
 from jaxmask._core.sharding import AxisName
 from jaxmask._losses.labels import as_labels
 
@@ -48,13 +49,14 @@ def pairs_of(labels: ArrayLike, where: ArrayLike | None, axis_name: AxisName) ->
     if axis_name is None:
         return Pairs(labels, kept, anchors)
     anchors += len(labels) * lax.axis_index(axis_name)
-    return Pairs(*lax.all_gather((labels, kept), axis_name, tiled=True), anchors)
+    labels, kept = lax.all_gather((labels, kept), axis_name, tiled=True)
+    return Pairs(labels, kept, anchors)
 
 
 def pair_distances(
     embeddings: ArrayLike, pairs: Pairs, metric: Metric, axis_name: AxisName, *, symmetric: bool
 ) -> Float[Array, "anchors samples"]:
-    """The distance of each valid pair, and 0 for the rest.
+    """The distance of each valid pair, and 0 for the rest; all NaN if an embedding is not finite.
 
     `symmetric` promises that the loss treats `(i, j)` and `(j, i)` alike.
     """
@@ -65,11 +67,13 @@ def pair_distances(
             f"{len(pairs.anchors)} labels. Use `embeddings.reshape(len(labels), -1)`, or "
             "`jax.vmap` for several batches."
         )
+    everyone = own if axis_name is None else lax.all_gather(own, axis_name, tiled=True)
+    everyone = _without_padding(everyone, pairs.kept)
     if axis_name is None:
-        own = _without_padding(own, pairs.kept)
-        return distances(own, None, metric, needed=pairs.valid(), symmetric=symmetric)
-    everyone = _without_padding(lax.all_gather(own, axis_name, tiled=True), pairs.kept)
-    return distances(everyone[pairs.anchors], everyone, metric, needed=pairs.valid())
+        result = distances(everyone, None, metric, needed=pairs.valid(), symmetric=symmetric)
+    else:
+        result = distances(everyone[pairs.anchors], everyone, metric, needed=pairs.valid())
+    return nan_unless(jnp.isfinite(everyone).all(), result)
 
 
 def count_by_row(*flags: Bool[Array, "anchors samples"]) -> list[Integer[Array, " anchors"]]:

@@ -70,9 +70,6 @@ def cross_entropy(
     in_range = (labels >= 0) & (labels < logits.shape[-1])
     valid = ~kept | (in_range & (smoothing >= 0) & (smoothing <= 1))
     targets = jnp.where(in_range, labels, 0).astype(jnp.int32)
-    # This cuts every derivative off from the masked logits. Its value is `logits`, so unlike a
-    # fill it costs no pass over them.
-    logits = jnp.where(kept[..., None], logits, lax.stop_gradient(logits))
     losses = _token_losses(*vary_alike(logits, smoothing, targets, kept))
     return masked_mean(
         nan_unless(valid, losses),
@@ -104,25 +101,26 @@ def _token_losses(logits: Array, smoothing: Array, targets: Array, kept: Array) 
 
 
 def _forward(logits: Array, smoothing: Array, targets: Array, kept: Array) -> tuple[Array, Any]:
-    dtype = smoothing.dtype
+    # This keeps masked logits out of second derivatives. Unlike a fill, it costs no pass over them.
+    scores = jnp.where(kept[..., None], logits, lax.stop_gradient(logits)).astype(smoothing.dtype)
     # The peak stays apart from the log of the sum: added to it, a large one would round it away.
-    peak = lax.stop_gradient(logits).astype(dtype).max(-1)
-    partition = jnp.exp(logits.astype(dtype) - peak[..., None]).sum(-1)
-    at_target = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
-    target_gap = peak - at_target.astype(dtype)
-    mean_gap = -(logits.astype(dtype) - peak[..., None]).mean(-1)
+    peak = lax.stop_gradient(scores).max(-1)
+    partition = jnp.exp(scores - peak[..., None]).sum(-1)
+    target_gap = peak - jnp.take_along_axis(scores, targets[..., None], -1, mode="clip")[..., 0]
+    mean_gap = -(scores - peak[..., None]).mean(-1)
 
     peak, target_gap, mean_gap = (jnp.where(kept, each, 0) for each in (peak, target_gap, mean_gap))
     partition = jnp.where(kept, partition, 1)
     losses = jnp.log(partition) + _share(1 - smoothing, target_gap) + _share(smoothing, mean_gap)
     per_smoothing = _finite(mean_gap) - _finite(target_gap)
-    return losses, (logits, smoothing, targets, peak, partition, per_smoothing)
+    return losses, (logits, smoothing, targets, kept, peak, partition, per_smoothing)
 
 
 def _backward(saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
-    logits, smoothing, targets, peak, partition, per_smoothing = saved
+    logits, smoothing, targets, kept, peak, partition, per_smoothing = saved
     classes = logits.shape[-1]
-    unnormalised = exp_of_nonpositive(logits.astype(peak.dtype) - peak[..., None])
+    scores = jnp.where(kept[..., None], logits.astype(peak.dtype), 0)
+    unnormalised = exp_of_nonpositive(scores - peak[..., None])
     is_target = lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
     wanted = jnp.where(is_target, 1 - smoothing, 0) + smoothing / classes
     of_logits = cotangent[..., None] * (unnormalised * (1 / partition)[..., None] - wanted)

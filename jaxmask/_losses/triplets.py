@@ -11,7 +11,6 @@ from jaxmask._core.distances import Metric
 from jaxmask._core.entry import jitted
 from jaxmask._core.sharding import AxisName, psum, vary_alike
 from jaxmask._losses.counting import tallies
-from jaxmask._losses.labels import group
 from jaxmask._losses.means import mean_of
 from jaxmask._losses.pairs import Pairs, pair_distances, pairs_of
 
@@ -78,9 +77,13 @@ def count_triplets(
         2.0
     """
     labels, kept, anchors = pairs_of(labels, where, axis_name)
-    size = group(labels, kept).size[anchors]
-    positives, negatives = jnp.maximum(size - 1, 0), kept.sum(dtype=size.dtype) - size
-    return psum(jnp.sum(positives.astype(jnp.float32) * negatives.astype(jnp.float32)), axis_name)
+    # Masked samples sort to the end, where the count of the kept ones cuts them off.
+    in_order = jnp.sort(jnp.where(kept, labels, labels.dtype.type(jnp.iinfo(labels.dtype).max)))
+    start, stop = (jnp.searchsorted(in_order, labels[anchors], side) for side in ("left", "right"))
+    samples = kept.sum(dtype=stop.dtype)
+    size = jnp.minimum(stop, samples) - start
+    per_anchor = (size - 1).astype(jnp.float32) * (samples - size).astype(jnp.float32)
+    return psum(jnp.where(kept[anchors], per_anchor, 0).sum(), axis_name)
 
 
 @jax.custom_vjp

@@ -1,0 +1,131 @@
+"""The losses with a batch spread over devices. The contract suite covers the recipes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmask as jm
+from tests.helpers import assert_close, temporary_bytes
+from tests.losses import reference
+
+
+def make_mesh(shape=(4,), names=("data",)):
+    return jax.make_mesh(shape, names, (AxisType.Auto,) * len(names), devices=jax.devices("cpu"))
+
+
+def spread(loss, mesh, axis_name="data"):
+    @jax.shard_map(mesh=mesh, in_specs=P(axis_name), out_specs=P())
+    def call(x, labels, where):
+        return loss(x, labels, where=where, axis_name=axis_name)
+
+    return call
+
+
+def uneven_batch():
+    """Four shards of 12 rows, of which 12, 0, 1 and 7 are real."""
+    x, labels = reference.batch(48, 5, 3)
+    where = (np.arange(12) < np.array([[12], [0], [1], [7]])).ravel()
+    return x, labels, where
+
+
+@pytest.mark.parametrize(
+    ("loss", "definition"),
+    [(jm.triplet_loss, reference.triplet), (jm.contrastive_loss, reference.contrastive)],
+)
+def test_uneven_and_empty_shards_over_two_mesh_axes(loss, definition, schedule):
+    x, labels, where = uneven_batch()
+    (value, _), gradient = definition(x, labels, where)
+    step = jax.value_and_grad(spread(loss, make_mesh((2, 2), ("a", "b")), ("b", "a")))
+    assert_close(
+        jax.jit(step)(np.where(where[:, None], x, np.nan), labels, where), (value, gradient)
+    )
+
+
+def test_counts_cover_all_devices():
+    x, labels, where = uneven_batch()
+
+    def counts(x, labels, **rest):
+        active = jm.triplet_loss(x, labels, return_count=True, **rest)[1]
+        return active, jm.count_triplets(labels, **rest)
+
+    expected = [reference.triplet(x, labels, where, margin=each)[0][1] for each in (0.2, 100.0)]
+    assert_close(jax.jit(spread(counts, make_mesh()))(x, labels, where), expected, 0)
+
+
+@pytest.mark.parametrize("loss", [jm.triplet_loss, jm.contrastive_loss])
+@pytest.mark.parametrize("style", ["axis_name", "sharded jit"])
+def test_each_device_holds_only_its_own_rows_of_pairs(loss, style, accelerator_schedule):
+    n, mesh = 4096, make_mesh()
+
+    def memory(fn, sharding=None):
+        shapes = ((n, 16), jnp.float32), ((n,), jnp.int32), ((n,), bool)
+        arrays = [jax.ShapeDtypeStruct(*each, sharding=sharding) for each in shapes]
+        return temporary_bytes(jax.value_and_grad(fn), *arrays)
+
+    def whole(x, labels, where):
+        return loss(x, labels, where=where)
+
+    fn = spread(loss, mesh) if style == "axis_name" else whole
+    assert memory(fn, NamedSharding(mesh, P("data"))) < 0.35 * memory(whole)
+
+
+@pytest.mark.parametrize("spec", [P("data"), P(None, "data")], ids=["tokens", "classes"])
+def test_sharded_logits_are_never_gathered(spec):
+    logits, labels = reference.batch(64, 256, 4)[0], np.arange(64)
+    placed = jax.device_put(logits, NamedSharding(make_mesh(), spec))
+    step = jax.jit(jax.value_and_grad(jm.cross_entropy))
+    assert "all-gather" not in step.lower(placed, labels).compile().as_text()
+    assert_close(step(placed, labels), step(logits, labels))
+
+
+def test_masked_loss_never_gathers_its_arrays():
+    x, _, where = uneven_batch()
+    loss = jm.masked_loss(lambda x: jnp.log(x**2).sum(-1))
+    step = jax.jit(jax.value_and_grad(lambda x, where: loss(x, where=where)))
+    placed = jax.device_put((x, where), NamedSharding(make_mesh(), P("data")))
+    assert "all-gather" not in step.lower(*placed).compile().as_text()
+    assert_close(step(*placed), step(x, where))
+
+
+def test_an_empty_shard_spoils_no_shared_parameter():
+    x, _, where = uneven_batch()
+
+    def loss(w, x, where, **options):
+        # The logarithm fails for any stand-in below 10.
+        return jm.masked_loss(lambda x: w * jnp.log(x - 10))(x, where=where, **options)
+
+    sharded = jax.shard_map(
+        functools.partial(loss, axis_name="data"),
+        mesh=make_mesh(),
+        in_specs=(P(), P("data"), P("data")),
+        out_specs=P(),
+    )
+    result = jax.jit(jax.value_and_grad(sharded))(1.0, x[:, 0] + 20, where)
+    assert_close(result, [np.log(x[where, 0] + 10).mean()] * 2)
+
+
+def test_accumulate_inside_shard_map():
+    optimizer = jm.accumulate(optax.adam(0.1), 2)
+
+    def train(w, x, where, **options):
+        state = optimizer.init(w)
+        for part in (0, 1):
+            loss = functools.partial(jm.masked_mean, where=where, return_count=True, **options)
+            gradient, count = jax.grad(lambda w: loss(w * x[:, part]), has_aux=True)(w)  # noqa: B023
+            _, state = optimizer.update(gradient, state, w, count=count)
+        return state.inner_state[0].mu
+
+    x, _, where = uneven_batch()
+    sharded = jax.shard_map(
+        functools.partial(train, axis_name="data"),
+        mesh=make_mesh(),
+        in_specs=(P(), P("data"), P("data")),
+        out_specs=P(),
+    )
+    assert_close(jax.jit(sharded)(jnp.ones(()), x, where), 0.1 * x[where, :2].mean())

@@ -1,0 +1,195 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+
+import jaxmask as jm
+from tests.helpers import assert_close, assert_finite, temporary_bytes
+from tests.losses import reference
+from tests.losses.reference import batch
+
+METRICS = ["euclidean", "sqeuclidean", "manhattan", "cosine"]
+both_losses = pytest.mark.parametrize("loss", [jm.triplet_loss, jm.contrastive_loss])
+triplet = jax.value_and_grad(functools.partial(jm.triplet_loss, return_count=True), has_aux=True)
+contrastive = jax.value_and_grad(jm.contrastive_loss)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_every_metric_matches_the_definitions(metric):
+    x, labels = batch(41, 6, 4)
+    assert_close(triplet(x, labels, metric=metric), reference.triplet(x, labels, metric=metric))
+    typical = float(np.median(reference.distances(x, metric))) * 1.001
+    margins = {"pos_margin": typical / 2, "neg_margin": typical, "metric": metric}
+    (loss, _), gradient = reference.contrastive(x, labels, **margins)
+    assert_close(contrastive(x, labels, **margins), (loss, gradient))
+
+
+@given(
+    seed=st.integers(0, 999),
+    classes=st.integers(1, 30),
+    kept=st.sampled_from([0.1, 0.6, 1.0]),
+    exponent=st.integers(-12, 12),
+    margin=st.sampled_from([-0.3, 0.0, 0.2, 50.0]),
+)
+def test_any_labels_mask_scale_and_margin(schedule, seed, classes, kept, exponent, margin):
+    x, labels = batch(41, 6, classes, seed)
+    where = np.random.default_rng(seed).random(41) < kept
+    x, margin = x * np.float32(10.0**exponent), margin * 10.0**exponent
+    padded = np.where(where[:, None], x, np.nan)
+    expected = reference.triplet(x, labels, where, margin=margin)
+    assert_close(triplet(padded, labels, where=where, margin=margin), expected)
+    margins = {"pos_margin": margin, "neg_margin": 3 * 10.0**exponent}
+    (loss, _), gradient = reference.contrastive(x, labels, where, **margins)
+    assert_close(contrastive(padded, labels, where=where, **margins), (loss, gradient))
+
+
+def test_ties_and_duplicates_are_inactive_at_zero_and_have_finite_gradients(schedule):
+    rng = np.random.default_rng(0)
+    x, labels = rng.integers(3, size=(41, 1)).astype(np.float32), rng.integers(3, size=41)
+    for margin in (0.0, 1.0):
+        expected = reference.triplet(x, labels, margin=margin)
+        assert_close(triplet(x, labels, margin=margin), expected)
+    (loss, _), gradient = reference.contrastive(x, labels, pos_margin=1.0, neg_margin=1.0)
+    assert_close(contrastive(x, labels, pos_margin=1.0, neg_margin=1.0), (loss, gradient))
+
+
+def test_large_distances_do_not_swallow_the_margin(schedule):
+    corners, labels = 2.0**30 * np.eye(6), [0, 0, 0, 1, 1, 1]
+    assert_close(jm.triplet_loss(corners, labels, return_count=True), (0.2, 36), 1e-7)
+
+
+def test_a_collapsed_batch_costs_the_margin():
+    (loss, active), gradient = triplet(np.ones((41, 6), np.float32), np.arange(41) % 2)
+    assert_close((loss, active), (0.2, jm.count_triplets(np.arange(41) % 2)))
+    assert_finite(gradient)
+
+
+def test_a_large_skewed_batch_counts_past_int32():
+    rng = np.random.default_rng(0)
+    labels = rng.choice(5, 2500, p=[0.55, 0.3, 0.1, 0.04, 0.01])
+    # Small integers make every distance exact, so the two counts must be the same.
+    x = rng.integers(40, size=(2500, 3)).astype(np.float32)
+    total = active = 0
+    for anchor, row in enumerate(cdist(x, x, "cityblock")):
+        same = labels == labels[anchor]
+        negatives = np.sort(row[~same])
+        reach = row[same & (np.arange(len(x)) != anchor)] + 20.5
+        nearer = np.searchsorted(negatives, reach)
+        total += (nearer * reach - np.r_[0, negatives.cumsum()][nearer]).sum()
+        active += nearer.sum()
+    assert active > 2**31
+    result = jm.triplet_loss(x, labels, margin=20.5, metric="manhattan", return_count=True)
+    assert_close(result, (total / active, active), 1e-6)
+
+
+def test_the_contrastive_sums_do_not_drift():
+    x, labels = np.float32(0.1) * (np.arange(3000)[:, None] % 2), np.arange(3000) // 1500
+    # Half the pairs of either kind are 0.1 apart, and the other half coincide.
+    assert_close(jm.contrastive_loss(x, labels), 0.1 + 0.95, 1e-6)
+
+
+@pytest.mark.parametrize("labels", [np.zeros(41, int), np.arange(41)], ids=["one", "distinct"])
+def test_no_valid_triplet_gives_empty_and_no_gradient(labels):
+    x, _ = batch(41, 6, 1)
+    (loss, active), gradient = triplet(x, labels)
+    assert (loss, active, jm.count_triplets(labels)) == (0, 0, 0)
+    assert not gradient.any()
+
+
+@both_losses
+@pytest.mark.parametrize("samples", [0, 1])
+def test_a_batch_without_pairs(loss, samples):
+    value, gradient = jax.value_and_grad(loss)(jnp.ones((samples, 3)), [0] * samples, empty=7.0)
+    assert value == 7
+    assert not gradient.any()
+
+
+@both_losses
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_embedding_shows_even_where_no_term_is_active(loss, poison):
+    x, mixed = batch(41, 6, 4)
+    x[3, 0] = poison
+    for labels in (mixed, np.zeros(41, int), np.arange(41)):
+        assert np.isnan(loss(x, labels))
+    assert np.isnan(loss(x[3:4], [0]))
+
+
+def test_a_nan_margin_shows():
+    x, labels = batch(41, 6, 4)
+    assert np.isnan(jm.triplet_loss(x, labels, margin=np.nan))
+    assert np.isnan(jm.contrastive_loss(x, labels, pos_margin=np.nan))
+    assert np.isnan(jm.contrastive_loss(x, labels, neg_margin=np.nan))
+
+
+def test_a_kind_of_pair_with_no_active_term_adds_nothing():
+    assert jm.contrastive_loss([[0.0], [3.0]], [1, 1], empty=7.0) == 3
+    assert jm.contrastive_loss([[0.0], [3.0]], [1, 2], empty=7.0) == 7
+
+
+@both_losses
+def test_padding_costs_no_accuracy_far_from_the_origin(loss):
+    x, labels = batch(100, 32, 5)
+    x, where = x / 8 + np.float32(1e4), np.arange(100) < 60
+    expected = reference.triplet if loss is jm.triplet_loss else reference.contrastive
+    (value, _), gradient = expected(x, labels, where)
+    padded = np.where(where[:, None], x, 0)
+    assert_close(jax.value_and_grad(loss)(padded, labels, where=where), (value, gradient))
+
+
+@given(st.lists(st.sampled_from([-(2**31), -1, 0, 5, 2**31 - 1, None]), min_size=9, max_size=9))
+def test_count_triplets_counts_the_valid_ones(entries):
+    where = np.array([each is not None for each in entries])
+    labels = np.array([each or 0 for each in entries])
+    positive, negative = map(np.asarray, reference.pair_masks(labels, where))
+    expected = (positive[:, :, None] & negative[:, None]).sum()
+    assert jm.count_triplets(labels, where=where) == expected
+    assert jm.triplet_loss(np.ones((9, 1)), labels, where=where, return_count=True)[1] == expected
+
+
+def test_count_triplets_of_a_whole_data_set_and_of_nothing():
+    assert_close(jm.count_triplets(np.arange(200_000) % 2), 200_000 * 99_999 * 100_000, 1e-6)
+    assert jm.count_triplets([]) == 0
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.uint32])
+def test_labels_of_any_integer_dtype(dtype):
+    labels = np.array([1, 1, 0]).astype(dtype)
+    assert jm.count_triplets(labels) == 2
+    assert jm.triplet_loss([[0.0], [2.0], [3.0]], labels, margin=0.5) == 1.5
+
+
+def test_wide_labels_are_refused_unless_they_fit():
+    labels = np.array([1, 1, 1 + 2**32])
+    with pytest.raises(ValueError, match="Renumber"):
+        jm.triplet_loss(np.ones((3, 2)), labels)
+    with jax.enable_x64():
+        assert jm.count_triplets(labels) == 2
+        assert jm.triplet_loss([[0.0], [2.0], [3.0]], labels, margin=0.5) == 1.5
+
+
+@both_losses
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"embeddings": np.ones(3)}, ValueError, "must be a matrix"),
+        ({"embeddings": np.ones((4, 2))}, ValueError, "each of the 3 labels"),
+        ({"labels": [[0], [0], [1]]}, ValueError, "must be a vector"),
+        ({"labels": [0.0, 0.0, 1.0]}, TypeError, "must be integers"),
+        ({"metric": "chebyshev"}, ValueError, "`metric` must be one of"),
+    ],
+)
+def test_bad_input(loss, change, error, message):
+    with pytest.raises(error, match=message):
+        loss(**{"embeddings": np.ones((3, 2)), "labels": [0, 0, 1]} | change)
+
+
+@both_losses
+def test_memory_grows_with_the_pairs(loss, schedule):
+    n = 8192
+    shapes = jax.ShapeDtypeStruct((n, 128), jnp.float32), jax.ShapeDtypeStruct((n,), jnp.int32)
+    assert temporary_bytes(jax.value_and_grad(loss), *shapes) < 8 * n * n * 4
