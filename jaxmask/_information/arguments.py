@@ -1,0 +1,51 @@
+"""The arguments that the whole family shares: a source, matrices with a row per symbol, a base."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmask._core.checks import ArrayLike, as_float, as_scalar
+from jaxmask._core.precision import nan_unless
+
+# Probabilities that were rounded to bfloat16, or to two decimals, still sum to 1 within this.
+_SUM_TOLERANCE = 0.015
+
+
+def source_and_matrices(source: ArrayLike, **matrices: ArrayLike) -> list[Array]:
+    """A source of shape (n,) and matrices of one shape (n, m), in one working dtype."""
+    arrays = {name: as_float(name, each) for name, each in ({"source": source} | matrices).items()}
+    source, first = arrays["source"], next(iter(matrices))
+    if source.ndim != 1 or not source.size:
+        raise ValueError(
+            f"`source` must be a vector with one probability per symbol, got shape {source.shape}. "
+            "Use `jax.vmap` for several sources."
+        )
+    for name in matrices:
+        shape = arrays[name].shape
+        if len(shape) != 2 or shape[0] != source.size or not shape[1]:
+            raise ValueError(
+                f"`{name}` must have shape ({source.size}, m), with a row per source symbol and a "
+                f"column per output symbol; got {shape}. Use `jax.vmap` for several."
+            )
+        if shape != arrays[first].shape:
+            raise ValueError(
+                f"`{name}` has shape {shape}, but `{first}` has {arrays[first].shape}. "
+                "Both need a column per output symbol."
+            )
+    dtype = max((each.dtype for each in arrays.values()), key=lambda dtype: dtype.itemsize)
+    return [each.astype(dtype) for each in arrays.values()]
+
+
+def is_distribution(probabilities: Array) -> Array:
+    """Whether the last axis holds probabilities that sum to 1."""
+    total = jnp.where(probabilities < 0, jnp.inf, probabilities).sum(-1)
+    return jnp.abs(total - 1) <= _SUM_TOLERANCE
+
+
+def is_source_and_channel(source: Array, channel: Array) -> Array:
+    """The row of a symbol that never occurs need not be a distribution."""
+    return is_distribution(source) & (is_distribution(channel) | (source == 0)).all()
+
+
+def units_per_nat(base: ArrayLike, like: Array) -> Array:
+    base = as_scalar("base", base, like.dtype)
+    return nan_unless(base > 1, 1 / jnp.log(base))

@@ -1,0 +1,118 @@
+"""The Blahut-Arimoto iteration, aimed at a given distortion and sped up by momentum.
+
+Each step finds the best channel that meets the limit for the current output distribution `q`, then
+moves `log q` toward the output distribution of that channel. Rates are in nats.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmask._core.precision import matmul
+from jaxmask._core.sharding import by_platform, vary_alike
+from jaxmask._information.measures import Source
+from jaxmask._information.multiplier import Problem, Tilt, Trial, meet_limit, rarest
+
+# How far below the limit a step may leave the distortion, as a share of the current gap.
+_AIM = 0.03
+
+
+class Point(NamedTuple):
+    """The channel for `(output, beta)`. `R` is within `duality_gap + rounding` of `rate`."""
+
+    output: Array
+    beta: Array
+    rate: Array
+    duality_gap: Array
+    rounding: Array
+
+
+class _State(NamedTuple):
+    best: Point
+    tilt: Tilt
+    output: Array
+    velocity: Array
+    since_restart: Array
+    steps: Array
+
+
+def blahut_arimoto(problem: Problem, tol: Array, max_steps: Array) -> Point:
+    """The point with the smallest gap, once that is within `tol` or `max_steps` have run."""
+    # Under `vmap`, a CPU does best with one problem at a time: it stays in cache, and takes only
+    # its own number of steps.
+    one_by_one = jax.custom_batching.sequential_vmap(_iterate)
+    return by_platform(problem, tol, max_steps, cpu=one_by_one, default=_iterate)
+
+
+def _iterate(problem: Problem, tol: Array, max_steps: Array) -> Point:
+    dtype, outputs = problem.distortion.dtype, problem.distortion.shape[1]
+    eps, floor = jnp.finfo(dtype).eps, rarest(dtype)
+
+    def step(state: _State) -> _State:
+        gap = state.best.duality_gap
+        trial = meet_limit(problem, state.output, state.tilt, _AIM * jnp.minimum(gap, 0.1))
+        point, growth = _bound_rate(problem.source, state.output, trial, tol)
+        best = jax.tree.map(lambda *x: jnp.where(gap <= point.duality_gap, *x), state.best, point)
+
+        # Nesterov's momentum, dropped whenever it points uphill by more than rounding. Without it,
+        # the gap of a smooth source falls only as 1 / steps.
+        log_growth = jnp.log(jnp.maximum(growth, floor))
+        velocity = state.velocity + log_growth
+        descent = (growth - 1) * velocity + eps * jnp.abs(velocity)
+        downhill = matmul(state.output, descent) > 0
+        since_restart = jnp.where(downhill, state.since_restart + 1, 0)
+        velocity *= since_restart / (since_restart + 3)
+        output = state.output * jnp.exp(jnp.minimum(log_growth + velocity, -math.log(floor)))
+        output /= output.sum()
+        velocity = jnp.where(output > floor, velocity, 0)
+        output = jnp.maximum(output, floor)
+        return _State(best, trial.tilt, output, velocity, since_restart, state.steps + 1)
+
+    def unfinished(state: _State) -> Array:
+        return (state.best.duality_gap > _enough(state.best.rounding, tol)) & (
+            state.steps < max_steps
+        )
+
+    zero, uniform = jnp.zeros((), dtype), jnp.full(outputs, 1 / outputs, dtype)
+    nothing_yet = Point(uniform, zero, zero, zero + jnp.inf, zero)
+    first = _State(nothing_yet, problem.tilt(zero + 0.5), uniform, 0 * uniform, zero, zero)
+    return lax.while_loop(unfinished, step, vary_alike(first, problem, tol, max_steps)[0]).best
+
+
+def has_converged(point: Point, tol: Array) -> Array:
+    return point.duality_gap <= _enough(point.rounding, tol)
+
+
+def _enough(rounding: Array, tol: Array) -> Array:
+    """The duality gap to stop at. Below the rounding error it would be noise."""
+    return jnp.maximum(tol - rounding, rounding)
+
+
+def _bound_rate(source: Source, output: Array, trial: Trial, tol: Array) -> tuple[Point, Array]:
+    """The point that a trial gives, and the factor by which its channel changes `output`.
+
+    The channel meets the limit, so `R` is at most its information, `rate + beta * unspent`. And for
+    any positive `Z`, Blahut showed that `R >= -beta - E[log Z] - log(max(growth))`.
+    """
+    eps = jnp.finfo(output.dtype).eps
+    surprise = -matmul(source, jnp.log(trial.partition))
+    rounding = eps * (1 + 2 * surprise)
+    growth = matmul(source / trial.partition, trial.tilt.kernel)
+    gain = matmul(output, growth * jnp.log(jnp.maximum(growth, eps)))
+
+    # Rare outputs settle last and hardly matter. A little extra mass on every output stops them
+    # from spoiling the lower bound, which saves a Gaussian source nine steps in ten.
+    extra = 0.6 * _enough(rounding, tol) * trial.tilt.row_means
+    padded_growth = matmul(source / (trial.partition + extra), trial.tilt.kernel)
+    padded = jnp.log(padded_growth.max()) + matmul(source / trial.partition, extra)
+
+    unspent = jnp.abs(1 - trial.distortion)
+    gap = (
+        jnp.maximum(jnp.minimum(jnp.log(growth.max()), padded) - gain, 0)
+        + trial.tilt.beta * unspent
+    )
+    rate = jnp.maximum(surprise - trial.tilt.beta - gain, 0)
+    return Point(output, trial.tilt.beta, rate, gap, rounding), growth

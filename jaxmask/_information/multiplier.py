@@ -1,0 +1,104 @@
+"""The Lagrange multiplier at which a channel meets the distortion limit.
+
+For an output distribution `q` and a multiplier `beta`, the best channel is
+`Q(y|x) = q(y) exp(-beta d(x, y)) / Z(x)`, and its distortion falls as `beta` grows.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxmask._core.exponential import exp_of_nonpositive
+from jaxmask._core.precision import matmul
+from jaxmask._core.sharding import vary_alike
+from jaxmask._information.measures import Matrix, Source
+
+# Bisection alone would pin the multiplier to the last bit of a float64 within this many trials.
+_MAX_TRIALS = 100
+
+
+class Problem(NamedTuple):
+    """The standard form: the limit is 1, and each row's least distortion is 0.
+
+    So no `Z(x)` is below the smallest `q(y)`, and nothing over- or underflows whatever the scale
+    of the data. `distortion` is 0 where `allowed` is false.
+    """
+
+    source: Source
+    distortion: Matrix
+    allowed: Array
+
+    def tilt(self, beta: Array) -> "Tilt":
+        kernel = jnp.where(self.allowed, exp_of_nonpositive(-beta * self.distortion), 0)
+        return Tilt(beta, kernel, kernel * self.distortion, kernel.mean(1))
+
+
+class Tilt(NamedTuple):
+    """What depends on `beta` alone, kept because most steps leave `beta` as it is.
+
+    `kernel` is `exp(-beta d)`, and `weighted` is `d` times that.
+    """
+
+    beta: Array
+    kernel: Matrix
+    weighted: Matrix
+    row_means: Source
+
+
+class Trial(NamedTuple):
+    """One `beta`, with `Z(x)`, `E[d | x]` and `E[d]`.
+
+    The right `beta` lies between `low` and `high`. `low` is negative while it could still be 0.
+    """
+
+    tilt: Tilt
+    partition: Source
+    by_symbol: Source
+    distortion: Array
+    low: Array
+    high: Array
+    count: Array
+
+
+def meet_limit(problem: Problem, output: Array, guess: Tilt, window: Array) -> Trial:
+    """A `beta` whose distortion is at most `window` under 1, by Newton's method in a bracket."""
+    info = jnp.finfo(output.dtype)
+    window = jnp.maximum(window, 2 * info.eps)
+
+    def attempt(tilt: Tilt, low: Array, high: Array, count: Array) -> Trial:
+        partition = matmul(tilt.kernel, output)
+        by_symbol = matmul(tilt.weighted, output) / partition
+        total = matmul(problem.source, by_symbol)
+        low, high = jnp.where(total > 1, tilt.beta, low), jnp.where(total > 1, high, tilt.beta)
+        return Trial(tilt, partition, by_symbol, total, low, high, count + 1)
+
+    def misses(trial: Trial) -> Array:
+        can_lower = (trial.tilt.beta > 0) & (trial.high - trial.low > 2 * info.eps * trial.high)
+        wasteful = (trial.distortion < 1 - window) & can_lower
+        return ((trial.distortion > 1) | wasteful) & (trial.count < _MAX_TRIALS)
+
+    def improve(trial: Trial) -> Trial:
+        beta, low, high = trial.tilt.beta, trial.low, trial.high
+        squares = matmul(trial.tilt.weighted * problem.distortion, output) / trial.partition
+        variance = matmul(problem.source, squares - trial.by_symbol**2)
+        # Newton works on the logarithm of the distortion, which is nearly linear in `beta`.
+        miss = jnp.log(jnp.maximum(trial.distortion, info.tiny)) + window / 2
+        move = miss * trial.distortion / jnp.maximum(variance, info.tiny)
+        newton = jnp.maximum(beta + jnp.sign(miss) * jnp.maximum(abs(move), info.eps * beta), 0)
+        trusted = (low < newton) & (newton < high) & (trial.distortion > 0)
+        middle = jnp.where(low < 0, 0, jnp.sqrt(jnp.maximum(low, info.tiny)) * jnp.sqrt(high))
+        return attempt(problem.tilt(jnp.where(trusted, newton, middle)), low, high, trial.count)
+
+    # At the right `beta`, the dual `-beta - E[log Z]` is at least its value at 0. So `beta` is at
+    # most `-log(min(output))`.
+    high = jnp.full_like(guess.beta, 1 - math.log(rarest(output.dtype)))
+    first = attempt(guess, jnp.full_like(high, -1), high, jnp.int32(0))
+    return lax.while_loop(misses, improve, vary_alike(first)[0])
+
+
+def rarest(dtype: DTypeLike) -> float:
+    """The floor under `q(y)`. So rare an output costs no accuracy, and can still come back."""
+    return float(jnp.finfo(dtype).eps) ** 2

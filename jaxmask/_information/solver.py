@@ -1,0 +1,161 @@
+"""The rate-distortion function: its ends, its standard form and its derivative."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxmask._core.checks import ArrayLike, as_scalar
+from jaxmask._core.entry import jitted
+from jaxmask._core.first_order import first_order_only
+from jaxmask._core.precision import matmul, nan_unless
+from jaxmask._core.sharding import vary_alike
+from jaxmask._information.arguments import is_distribution, source_and_matrices, units_per_nat
+from jaxmask._information.blahut_arimoto import blahut_arimoto, has_converged
+from jaxmask._information.measures import Matrix, Source, distortion_by_symbol, least_and_excess
+from jaxmask._information.multiplier import Problem
+
+
+class RateDistortion(NamedTuple):
+    """A point on the rate-distortion curve. Only `rate` can be differentiated.
+
+    Attributes:
+        rate: `R(D)`; infinite if no channel meets the limit.
+        distortion: The expected distortion of `channel`.
+        channel: The best `p(y|x)`. If none meets the limit, the best of those that distort least.
+        slope: `dR/dD`; `-inf` at and below the least distortion.
+        gap: A bound on the error of `rate`: the duality gap, plus an allowance for rounding.
+        converged: `gap` is within `tol`, or as small as the dtype allows.
+    """
+
+    rate: Array
+    distortion: Array
+    channel: Array
+    slope: Array
+    gap: Array
+    converged: Array
+
+
+@jitted()
+def solve_rate_distortion(
+    source: ArrayLike,
+    distortion: ArrayLike,
+    max_distortion: ArrayLike,
+    *,
+    base: ArrayLike = 2.0,
+    tol: ArrayLike = 1e-6,
+    max_steps: int = 10_000,
+) -> RateDistortion:
+    """`R(D)`, the least `I(X;Y)` of any channel with `E[d] <= D`, and that channel.
+
+    The method is the Blahut-Arimoto iteration. `jax.vmap` over `max_distortion` gives a whole
+    curve. The rate has first derivatives in `source`, `distortion` and `max_distortion`.
+
+    Args:
+        source: `p(x)`, of shape (n,).
+        distortion: `d(x, y)`, of shape (n, m). `+inf` forbids a pair.
+        max_distortion: The limit `D`, a scalar.
+        base: The base of the logarithm: 2 for bits, `math.e` for nats.
+        tol: Stop once the rate's error is proven to be below this.
+        max_steps: Stop after this many steps in any case. Check `converged` and `gap`.
+
+    Example:
+        >>> point = jm.solve_rate_distortion([0.5, 0.5], 1 - jnp.eye(2), 0.1)
+        >>> print(f"{point.rate:.4f} bits, slope {point.slope:.3f}, {point.converged}")
+        0.5310 bits, slope -3.170, True
+    """
+    source, distortion = source_and_matrices(source, distortion=distortion)
+    limit = as_scalar("max_distortion", max_distortion, source.dtype)
+    unit = units_per_nat(base, source)
+    tol = as_scalar("tol", tol, source.dtype)
+    steps = jnp.maximum(as_scalar("max_steps", max_steps, source.dtype), 1)
+    valid = is_distribution(source) & (distortion > -jnp.inf).all() & ~jnp.isnan(limit) & (tol >= 0)
+
+    operands = vary_alike(source / source.sum(), distortion, limit, tol / unit, steps)
+    point = _solve(*operands)
+    # An infinite rate would give `base` a NaN for a gradient.
+    infeasible = point.rate == jnp.inf
+    rate = jnp.where(infeasible, jnp.inf, jnp.where(infeasible, 0, point.rate) * unit)
+    floats = (rate, point.distortion, point.channel, point.slope * unit, point.gap * unit)
+    return RateDistortion(*(nan_unless(valid, each) for each in floats), point.converged & valid)
+
+
+@jax.custom_vjp
+def _solve(
+    source: Source, distortion: Matrix, limit: Array, tol: Array, max_steps: Array
+) -> RateDistortion:
+    """The solution in nats.
+
+    At the optimum, a change of channel does not change the rate to first order. So the gradient
+    needs only the solution, and not the thousands of steps that led to it.
+    """
+    return _solution(source, distortion, limit, tol, max_steps)[0]
+
+
+def _solution(
+    source: Source, distortion: Matrix, limit: Array, tol: Array, max_steps: Array
+) -> tuple[RateDistortion, tuple[Source, Matrix, Array]]:
+    """The solution, and the gradient of its rate."""
+    info = jnp.finfo(source.dtype)
+
+    def mean(per_symbol: Array) -> Array:
+        return (source * jnp.where(source == 0, 0, per_symbol)).sum()
+
+    # Measure each row from its least distortion, so that a large offset cancels exactly.
+    least, excess = least_and_excess(distortion)
+    slack = mean(limit - least)
+    # A limit that was computed to lie at an end of the curve is off by about this much.
+    rounding = 2 * info.eps * mean(jnp.abs(least))
+    feasible = (slack >= -rounding) & (mean(least) < jnp.inf)
+
+    # At the right end of the curve, one output will do for every symbol.
+    by_output = matmul(source, jnp.where((source == 0)[:, None], 0, excess))
+    constant = jax.nn.one_hot(jnp.argmin(by_output), by_output.size, dtype=source.dtype)
+    at_right_end = feasible & (by_output.min() <= jnp.clip(slack * (1 + 2 * info.eps), 0, info.max))
+    # At the left end, a symbol may use only the outputs that distort it least.
+    at_left_end = ~feasible | (slack <= 0)
+    allowed = jnp.where(at_left_end, excess == 0, excess < jnp.inf)
+    scale = jnp.where(at_left_end, 1, slack)
+    standard = jnp.minimum(jnp.where(allowed, excess, 0) / scale, info.max)
+
+    problem = Problem(source, standard, allowed)
+    point = blahut_arimoto(problem, tol, jnp.where(at_right_end, 0, max_steps))
+    weights = point.output[None] * problem.tilt(point.beta).kernel
+    partition = weights.sum(1)
+    channel = jnp.where(at_right_end, constant[None], weights / partition[:, None])
+
+    price = jnp.where(at_left_end | at_right_end, 0, point.beta / scale)
+    exact = at_right_end | ~feasible
+    solution = RateDistortion(
+        rate=jnp.where(feasible, point.rate, jnp.inf),
+        distortion=mean(distortion_by_symbol(source, channel, distortion)),
+        channel=channel,
+        slope=jnp.where(at_left_end & ~at_right_end, -jnp.inf, 0 - price),
+        gap=jnp.where(exact, 0, point.duality_gap + point.rounding),
+        converged=exact | has_converged(point, tol),
+    )
+    # These differentiate the dual, `-sum(p * (log Z + price * (D - least)))`.
+    room = jnp.where((price > 0) & (least < jnp.inf), limit - least, 0)
+    d_source = jnp.where(exact, 0, -jnp.log(partition) - price * room)
+    return solution, (d_source, price * source[:, None] * channel, -price)
+
+
+def _forward(*primals: Any) -> tuple[RateDistortion, tuple[Source, Matrix, Array]]:
+    return first_order_only("solve_rate_distortion", _solution)(*(each.value for each in primals))
+
+
+def _backward(gradient: tuple[Source, Matrix, Array], cotangent: RateDistortion) -> tuple[Any, ...]:
+    for name in ("distortion", "channel", "slope", "gap"):
+        if not isinstance(getattr(cotangent, name), SymbolicZero):
+            raise TypeError(
+                f"Only the `rate` of `solve_rate_distortion` can be differentiated, not `{name}`. "
+                "Wrap it in `jax.lax.stop_gradient`, or train with `rate_distortion_loss`."
+            )
+    if isinstance(cotangent.rate, SymbolicZero):
+        return (None,) * 5
+    return *(cotangent.rate * each for each in gradient), None, None
+
+
+_solve.defvjp(_forward, _backward, symbolic_zeros=True)
