@@ -10,9 +10,12 @@ from jaxmask._core.checks import ArrayLike, Axis, as_axes, as_float, as_int, as_
 from jaxmask._core.entry import jitted
 from jaxmask._core.exponential import exp_of_nonpositive
 from jaxmask._core.precision import nan_unless
-from jaxmask._core.sharding import AxisName, vary_alike
+from jaxmask._core.sharding import AxisName, by_platform, vary_alike
 from jaxmask._losses.labels import as_labels
 from jaxmask._losses.means import masked_mean
+
+# Rows of fewer classes vectorise too poorly to be worth writing out.
+_WIDE_ROW = 32
 
 
 @jitted("ignore_index", "reduce_axis", "axis_name", "return_count")
@@ -96,21 +99,32 @@ def _kept_tokens(labels: Array, where: ArrayLike | None, ignore_index: int | Non
 
 @jax.custom_vjp
 def _token_losses(logits: Array, smoothing: Array, targets: Array, kept: Array) -> Array:
-    """Each token's loss. The backward pass recomputes the probabilities instead of keeping them."""
-    return _forward(logits, smoothing, targets, kept)[0]
+    """Each token's loss. The backward pass keeps the logits, and not the probabilities."""
+    return _forward(logits, smoothing, targets, kept, for_backward=False)[0]
 
 
-def _forward(logits: Array, smoothing: Array, targets: Array, kept: Array) -> tuple[Array, Any]:
-    # This keeps masked logits out of second derivatives. Unlike a fill, it costs no pass over them.
-    scores = jnp.where(kept[..., None], logits, lax.stop_gradient(logits)).astype(smoothing.dtype)
+def _forward(
+    logits: Array, smoothing: Array, targets: Array, kept: Array, for_backward: bool = True
+) -> tuple[Array, Any]:
+    scores = _scores(logits, kept)
     # The peak stays apart from the log of the sum: added to it, a large one would round it away.
     peak = lax.stop_gradient(scores).max(-1)
-    partition = jnp.exp(scores - peak[..., None]).sum(-1)
-    target_gap = peak - jnp.take_along_axis(scores, targets[..., None], -1, mode="clip")[..., 0]
-    mean_gap = -(scores - peak[..., None]).mean(-1)
+    mean_gap = jnp.where(kept, (peak[..., None] - scores).mean(-1), 0)
+    peak = jnp.where(kept, peak, 0)
 
-    peak, target_gap, mean_gap = (jnp.where(kept, each, 0) for each in (peak, target_gap, mean_gap))
+    def fused(scores: Array) -> Array:
+        return jnp.exp(scores - peak[..., None]).sum(-1)
+
+    def shared(scores: Array) -> Array:
+        # A CPU is bound by the exponentials. Spelt as in the backward pass, they are computed once
+        # when the two passes are compiled together, in the buffer that becomes the gradient.
+        return exp_of_nonpositive(scores - peak[..., None]).sum(-1)
+
+    sharing = for_backward and scores.shape[-1] >= _WIDE_ROW
+    partition = by_platform(scores, cpu=shared if sharing else fused, default=fused)
     partition = jnp.where(kept, partition, 1)
+    at_target = jnp.take_along_axis(scores, targets[..., None], -1, mode="clip")[..., 0]
+    target_gap = jnp.where(kept, peak - at_target, 0)
     losses = jnp.log(partition) + _share(1 - smoothing, target_gap) + _share(smoothing, mean_gap)
     per_smoothing = _finite(mean_gap) - _finite(target_gap)
     return losses, (logits, smoothing, targets, kept, peak, partition, per_smoothing)
@@ -118,16 +132,20 @@ def _forward(logits: Array, smoothing: Array, targets: Array, kept: Array) -> tu
 
 def _backward(saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
     logits, smoothing, targets, kept, peak, partition, per_smoothing = saved
-    classes = logits.shape[-1]
-    scores = jnp.where(kept[..., None], logits.astype(peak.dtype), 0)
-    unnormalised = exp_of_nonpositive(scores - peak[..., None])
+    exponentials = exp_of_nonpositive(_scores(logits, kept) - peak[..., None])
+    probabilities = exponentials * (1 / partition)[..., None]
     is_target = lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
-    wanted = jnp.where(is_target, 1 - smoothing, 0) + smoothing / classes
-    of_logits = cotangent[..., None] * (unnormalised * (1 / partition)[..., None] - wanted)
+    wanted = jnp.where(is_target, 1 - smoothing, 0) + smoothing / logits.shape[-1]
+    of_logits = jnp.where(kept[..., None], cotangent[..., None] * (probabilities - wanted), 0)
     return of_logits.astype(logits.dtype), jnp.sum(cotangent * per_smoothing), None, None
 
 
 _token_losses.defvjp(_forward, _backward)
+
+
+def _scores(logits: Array, kept: Array) -> Array:
+    """The logits, with the masked ones kept out of second derivatives. A fill would cost a pass."""
+    return as_float("logits", jnp.where(kept[..., None], logits, lax.stop_gradient(logits)))
 
 
 @jax.custom_jvp
