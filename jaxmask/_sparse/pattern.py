@@ -181,6 +181,12 @@ class BlockPattern:
         """One bool per element."""
         return self.block_mask.repeat(self.row_sizes, 0).repeat(self.col_sizes, 1)
 
+    def find(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """The place of each given block among the stored ones, or -1 if it is not stored."""
+        width = len(self.col_sizes)
+        stored, wanted = self.block_rows * width + self.block_cols, rows * width + cols
+        return np.where(np.isin(wanted, stored), np.searchsorted(stored, wanted), -1)
+
     @cached_property
     def T(self) -> "BlockPattern":
         """The pattern of the transposed matrix."""

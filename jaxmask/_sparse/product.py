@@ -1,60 +1,54 @@
-"""The product of a dense matrix and a block-sparse one, and its backward pass."""
+"""The product of a dense array and a block-sparse matrix, by whichever route is faster."""
 
-import jax
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxmask._core.sharding import vary_alike
-from jaxmask._sparse.schedule import buckets
-from jaxmask._sparse.tiling import Tiling, inverse, rearrange, take
-
-STEP_BYTES = 2**21
-
-
-def product(x: Array, tiles: Array, tiling: Tiling, precision: lax.PrecisionLike) -> Array:
-    """`W.T @ x`, for `x` with one row per row of `W`."""
-    x = tiling.down.spread(x).reshape(tiling.down.count, tiling.down.tile, -1)
-    y = _product(*vary_alike(x, tiles), tiling, precision)
-    return tiling.across.collect(y.reshape(-1, y.shape[-1]))
+from jaxmask._sparse import schedule
+from jaxmask._sparse.kernel import Plan, tile_product
+from jaxmask._sparse.pattern import BlockPattern
+from jaxmask._sparse.storage import Blocks
+from jaxmask._sparse.tiling import Tiling, tile
 
 
-def _sweep(fn, lines, crossings, operand):
-    plan = buckets(lines, crossings, STEP_BYTES // (operand[0].size * operand.dtype.itemsize))
-    results = [lax.map(fn, bucket) for bucket in plan]
-    return plan, results
+@dataclass(frozen=True)
+class Product:
+    """`x @ W`, or `x @ W.T` if `transposed`, as a function of `x` and the blocks of `W`."""
 
+    pattern: BlockPattern
+    transposed: bool
+    precision: lax.PrecisionLike
 
-def _merge(parts, indices, count):
-    flat = jnp.concatenate([part.reshape(-1, *part.shape[-2:]) for part in parts])
-    return rearrange(flat, inverse(np.concatenate([each.ravel() for each in indices]), count))
+    def __call__(self, x: Array, *blocks: Array) -> Array:
+        batch = math.prod(x.shape[:-1])
+        cpu, default = (self._route(batch, each) for each in (schedule.CPU, schedule.ACCELERATOR))
+        return lax.platform_dependent(x, blocks, cpu=cpu, default=default)
 
+    def _route(self, batch: int, machine: schedule.Machine) -> Callable[[Array, Blocks], Array]:
+        if not batch or schedule.prefers_dense(self.pattern, batch, machine):
+            return self._by_matrix
+        return functools.partial(self._by_tiles, machine=machine)
 
-def _forward(x, tiles, tiling, precision):
-    def step(b):
-        w, xs = take(tiles, b.tiles), take(x, b.crossings)
-        return jnp.einsum("gkio,gkib->gob", w, xs, precision=precision)
+    def _by_matrix(self, x: Array, blocks: Blocks) -> Array:
+        """Autodiff already gives this route the best backward pass."""
+        tiling = tile(self.pattern, compact=True)
+        matrix = tiling.assemble(tiling.tiles(blocks))
+        tiling, matrix = self._oriented(tiling, matrix)
+        last = x.ndim - 1
+        y = jnp.matmul(tiling.down.spread(x, last), matrix, precision=self.precision)
+        return tiling.across.collect(y, last)
 
-    plan, ys = _sweep(step, tiling.cols, tiling.rows, x)
-    return _merge(ys, [b.lines for b in plan], tiling.across.count)
+    def _by_tiles(self, x: Array, blocks: Blocks, machine: schedule.Machine) -> Array:
+        tiling = tile(self.pattern)
+        tiling, tiles = self._oriented(tiling, tiling.tiles(blocks))
+        inputs = tiling.down.spread(x.reshape(-1, x.shape[-1]).T)
+        inputs = inputs.reshape(tiling.down.count, tiling.down.tile, -1)
+        outputs = tile_product(inputs, tiles, Plan(tiling, machine, self.precision))
+        return tiling.across.collect(lax.collapse(outputs, 0, 2)).T.reshape(*x.shape[:-1], -1)
 
-
-def _backward(tiling, precision, residuals, g):
-    x, tiles = residuals
-
-    def step(b):
-        w, gs = take(tiles, b.tiles), take(g, b.crossings)
-        dx = jnp.einsum("gkio,gkob->gib", w, gs, precision=precision)
-        dw = jnp.einsum("gkob,gib->gkio", gs, take(x, b.lines), precision=precision)
-        return dx, dw
-
-    plan, results = _sweep(step, tiling.rows, tiling.cols, g)
-    dx, dw = zip(*results, strict=True)
-    return (
-        _merge(dx, [b.lines for b in plan], len(x)),
-        _merge(dw, [b.tiles for b in plan], len(tiles)),
-    )
-
-
-_product = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))
-_product.defvjp(lambda x, t, *rest: (_forward(x, t, *rest), (x, t)), _backward)
+    def _oriented(self, tiling: Tiling, weights: Array) -> tuple[Tiling, Array]:
+        return (tiling.T, weights.mT) if self.transposed else (tiling, weights)

@@ -38,6 +38,20 @@ def stacks(pattern: BlockPattern) -> tuple[Stack, ...]:
     )
 
 
+def leaf_names(pattern: BlockPattern) -> list[str]:
+    """Each leaf's key. With the fingerprint in it, a checkpoint cannot fill another pattern."""
+    return ["{}x{}_{}".format(*stack.block_shape, pattern.fingerprint) for stack in stacks(pattern)]
+
+
+def check_blocks(blocks: Blocks, pattern: BlockPattern) -> None:
+    got, wanted = [np.shape(leaf) for leaf in blocks], [stack.shape for stack in stacks(pattern)]
+    if got != wanted:
+        raise ValueError(
+            f"`blocks` has arrays of shapes {got!s:.80}, but {pattern} stores {wanted!s:.80}. "
+            "Pass one array per block shape. For stacked matrices, use `jax.vmap` or `lax.scan`."
+        )
+
+
 def corners(pattern: BlockPattern, stack: Stack) -> tuple[np.ndarray, np.ndarray]:
     """The matrix row and column of each block's first element."""
     return starts(pattern.row_sizes)[stack.rows], starts(pattern.col_sizes)[stack.cols]
@@ -47,7 +61,6 @@ def starts(sizes: tuple[int, ...] | np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def cut(dense: Array, pattern: BlockPattern) -> Blocks:
     """The blocks of `dense` that the pattern stores."""
 
@@ -58,7 +71,6 @@ def cut(dense: Array, pattern: BlockPattern) -> Blocks:
     return tuple(map(of, stacks(pattern)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def transposed(blocks: Blocks, pattern: BlockPattern) -> Blocks:
     """The blocks of the transposed matrix, as `pattern.T` stores them."""
     flipped = {

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxmask._sparse.pattern import BlockPattern
 from jaxmask._sparse.storage import Blocks, stacks, starts
@@ -18,21 +18,25 @@ from jaxmask._sparse.storage import Blocks, stacks, starts
 TILE_OVERHEAD = 16
 
 
-def take(array: Array, index: Array | np.ndarray) -> Array:
-    """`array[index]`, with zeros where the index is -1."""
-    return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+def take(array: Array, index: Array | np.ndarray, axis: int = 0) -> Array:
+    """The entries at `index` along `axis`, and zeros where the index is -1."""
+    at = array.at[(slice(None),) * axis + (index,)]
+    return at.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def rearrange(array: Array, index: np.ndarray) -> Array:
+def rearrange(array: Array, index: np.ndarray, axis: int = 0) -> Array:
     """`take`, by a slice and a pad wherever those can do it."""
     (kept,) = np.nonzero(index >= 0)
-    if not len(kept):
-        return jnp.zeros_like(array, shape=(*index.shape, *array.shape[1:]))
     if np.any(np.diff(kept) != 1) or np.any(np.diff(index[kept]) != 1):
-        return take(array, index)
-    run = array[index[kept[0]] : index[kept[-1]] + 1]
-    margins = kept[0], len(index) - 1 - kept[-1]
-    return jnp.pad(run, [margins] + [(0, 0)] * (array.ndim - 1))
+        return take(array, index, axis)
+    before, start = (int(kept[0]), int(index[kept[0]])) if len(kept) else (0, 0)
+    margins = [(0, 0)] * array.ndim
+    margins[axis] = before, len(index) - len(kept) - before
+    return pad(lax.slice_in_dim(array, start, start + len(kept), axis=axis), margins)
+
+
+def pad(array: Array, margins: list[tuple[int, int]]) -> Array:
+    return lax.pad(array, np.zeros((), array.dtype), [(*each, 0) for each in margins])
 
 
 def inverse(index: np.ndarray, length: int) -> np.ndarray:
@@ -73,13 +77,13 @@ class Axis:
     def count(self) -> int:
         return len(self.source) // self.tile
 
-    def spread(self, array: Array) -> Array:
+    def spread(self, array: Array, axis: int = 0) -> Array:
         """The rows of `array` in their tiles' order, with the padding."""
-        return rearrange(array, self.source)
+        return rearrange(array, self.source, axis)
 
-    def collect(self, array: Array) -> Array:
+    def collect(self, array: Array, axis: int = 0) -> Array:
         """The reverse of `spread`."""
-        return rearrange(array, inverse(self.source, self.length))
+        return rearrange(array, inverse(self.source, self.length), axis)
 
 
 def _best_tile(sizes: np.ndarray) -> int:
@@ -107,8 +111,8 @@ class Tiling:
         height, width = self.down.tile, self.across.tile
 
         def split(stack: Array) -> Array:
-            margins = (0, 0), (0, -stack.shape[1] % height), (0, -stack.shape[2] % width)
-            padded = jnp.pad(stack, margins)
+            _, tall, wide = stack.shape
+            padded = pad(stack, [(0, 0), (0, -tall % height), (0, -wide % width)])
             count, tall, wide = padded.shape
             pieces = padded.reshape(count, tall // height, height, wide // width, width)
             return pieces.swapaxes(2, 3).reshape(-1, height, width)
@@ -121,11 +125,6 @@ class Tiling:
         index = inverse(self.rows * grid[1] + self.cols, grid[0] * grid[1])
         pieces = rearrange(tiles, index).reshape(*grid, *tiles.shape[1:])
         return pieces.swapaxes(1, 2).reshape(len(self.down.source), len(self.across.source))
-
-    def extract(self, dense: Array) -> Array:
-        """The reverse of `assemble`."""
-        pieces = dense.reshape(self.down.count, self.down.tile, self.across.count, -1)
-        return pieces[self.rows, :, self.cols]
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,84 @@
+"""The product over the stored tiles, and its backward pass.
+
+The dense operand is `(tile rows, tile height, batch)`, so what one tile multiplies is contiguous.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmask._sparse.schedule import Lines, Machine, buckets
+from jaxmask._sparse.tiling import Tiling, take
+
+Carry = TypeVar("Carry")
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    machine: Machine
+    precision: lax.PrecisionLike
+
+
+def _forward(x: Array, tiles: Array, plan: Plan) -> Array:
+    """`y[c] = sum_r tile[r, c].T @ x[r]`, as one long product per column of tiles."""
+
+    def step(y: Array, columns: Lines) -> Array:
+        weights, inputs = _joined(take(tiles, columns.tiles)), _joined(take(x, columns.crossings))
+        return _put(y, columns.lines, _contract(weights, 1, inputs, 1, plan))
+
+    across = plan.tiling.across
+    y = jnp.zeros_like(x, shape=(across.count, across.tile, x.shape[-1]))
+    return _sweep(step, y, plan.tiling.T, x, plan.machine)
+
+
+def _backward(plan: Plan, operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    """`dx[r] = sum_c tile[r, c] @ g[c]` and `dtile[r, c] = x[r] @ g[c].T`, from one gather of `g`.
+
+    Autodiff would keep every gathered input, and scatter-add its gradient back.
+    """
+    x, tiles = operands
+
+    def step(gradients: tuple[Array, Array], rows: Lines) -> tuple[Array, Array]:
+        weights, outputs = take(tiles, rows.tiles), _joined(take(g, rows.crossings))
+        side_by_side = weights.swapaxes(1, 2).reshape(len(weights), tiles.shape[1], -1)
+        dx = _contract(side_by_side, 2, outputs, 1, plan)
+        dtiles = _contract(outputs, 2, take(x, rows.lines), 2, plan).reshape(weights.mT.shape).mT
+        return _put(gradients[0], rows.lines, dx), _put(gradients[1], rows.tiles, dtiles)
+
+    return _sweep(step, (jnp.zeros_like(x), jnp.zeros_like(tiles)), plan.tiling, g, plan.machine)
+
+
+tile_product = jax.custom_vjp(_forward, nondiff_argnums=(2,))
+tile_product.defvjp(lambda x, tiles, plan: (_forward(x, tiles, plan), (x, tiles)), _backward)
+
+
+def _sweep(
+    step: Callable[[Carry, Lines], Carry],
+    carry: Carry,
+    tiling: Tiling,
+    gathered: Array,
+    machine: Machine,
+) -> Carry:
+    """Run `step` over every row of `tiling`, a group of rows at a time."""
+    _, height, batch = gathered.shape
+    for bucket in buckets(tiling, height * batch * gathered.dtype.itemsize, machine):
+        carry, _ = lax.scan(lambda carry, lines: (step(carry, lines), None), carry, bucket)
+    return carry
+
+
+def _joined(gathered: Array) -> Array:
+    """Each line's pieces, one below the other."""
+    return lax.collapse(gathered, 1, 3)
+
+
+def _contract(a: Array, a_axis: int, b: Array, b_axis: int, plan: Plan) -> Array:
+    """One product per line. `jnp.einsum` may swap the operands, and so transpose the large one."""
+    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((0,), (0,))), precision=plan.precision)
+
+
+def _put(array: Array, index: Array, values: Array) -> Array:
+    at = array.at[index]
+    return at.set(values, mode="drop", wrap_negative_indices=False, unique_indices=True)
