@@ -14,9 +14,8 @@ from jax.typing import DTypeLike
 from jaxmask._core.checks import ArrayLike
 from jaxmask._core.entry import from_host, jitted
 from jaxmask._sparse import scipy_io, storage
-from jaxmask._sparse.batching import rowwise
 from jaxmask._sparse.pattern import BlockPattern, Shape
-from jaxmask._sparse.product import Product
+from jaxmask._sparse.product import product
 from jaxmask._sparse.storage import Blocks
 from jaxmask._sparse.tiling import tile
 
@@ -177,11 +176,10 @@ def sparse_matmul(
             "the rows of `b`. Transpose one of them, or swap the two."
         )
     dtype = jnp.result_type(x, *w.blocks)
-    operands = [each.astype(dtype) for each in (x, *w.blocks)]
-    product, width = Product(w.pattern, on_left, precision), w.shape[0 if on_left else 1]
+    x, blocks = x.astype(dtype), tuple(leaf.astype(dtype) for leaf in w.blocks)
     if on_left and x.ndim > 1:
-        return rowwise(product, width, operands[0].mT, *operands[1:]).mT
-    return rowwise(product, width, *operands)
+        return product(x.mT, blocks, w.pattern, on_left, precision).mT
+    return product(x, blocks, w.pattern, on_left, precision)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -126,6 +126,13 @@ class Tiling:
         pieces = rearrange(tiles, index).reshape(*grid, *tiles.shape[1:])
         return pieces.swapaxes(1, 2).reshape(len(self.down.source), len(self.across.source))
 
+    def extract(self, dense: Array) -> Array:
+        """The reverse of `assemble`."""
+        pieces = dense.reshape(self.down.count, self.down.tile, self.across.count, self.across.tile)
+        if len(self.rows) == self.down.count == self.across.count == 1:
+            return dense[None]
+        return pieces[self.rows, :, self.cols]
+
 
 @functools.lru_cache(maxsize=256)
 def tile(pattern: BlockPattern, *, compact: bool = False) -> Tiling:

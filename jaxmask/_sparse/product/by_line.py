@@ -1,25 +1,27 @@
-"""The product over the stored tiles, and its backward pass.
+"""For a large batch: gather a line of tiles and what they multiply, and make one long product.
 
-The dense operand is `(tile rows, tile height, batch)`, so what one tile multiplies is contiguous.
+The dense operand is held as `(lines, tile, batch)`, so what one tile multiplies is contiguous.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmask._sparse.schedule import Lines, Machine, buckets
+from jaxmask._sparse.product.plan import Plan
+from jaxmask._sparse.product.schedule import Lines, Machine, buckets
+from jaxmask._sparse.storage import Blocks
 from jaxmask._sparse.tiling import Tiling, take
 
 Carry = TypeVar("Carry")
 
 
-class Plan(NamedTuple):
-    tiling: Tiling
-    machine: Machine
-    precision: lax.PrecisionLike
+def multiply(x: Array, blocks: Blocks, plan: Plan) -> Array:
+    down, across = plan.tiling.down, plan.tiling.across
+    inputs = down.spread(x.T).reshape(down.count, down.tile, len(x))
+    return across.collect(lax.collapse(_product(inputs, plan.tiles(blocks), plan), 0, 2)).T
 
 
 def _forward(x: Array, tiles: Array, plan: Plan) -> Array:
@@ -27,7 +29,7 @@ def _forward(x: Array, tiles: Array, plan: Plan) -> Array:
 
     def step(y: Array, columns: Lines) -> Array:
         weights, inputs = _joined(take(tiles, columns.tiles)), _joined(take(x, columns.crossings))
-        return _put(y, columns.lines, _contract(weights, 1, inputs, 1, plan))
+        return _put(y, columns.lines, plan.contract(weights, 1, inputs, 1))
 
     across = plan.tiling.across
     y = jnp.zeros_like(x, shape=(across.count, across.tile, x.shape[-1]))
@@ -44,15 +46,15 @@ def _backward(plan: Plan, operands: tuple[Array, Array], g: Array) -> tuple[Arra
     def step(gradients: tuple[Array, Array], rows: Lines) -> tuple[Array, Array]:
         weights, outputs = take(tiles, rows.tiles), _joined(take(g, rows.crossings))
         side_by_side = weights.swapaxes(1, 2).reshape(len(weights), tiles.shape[1], -1)
-        dx = _contract(side_by_side, 2, outputs, 1, plan)
-        dtiles = _contract(outputs, 2, take(x, rows.lines), 2, plan).reshape(weights.mT.shape).mT
+        dx = plan.contract(side_by_side, 2, outputs, 1)
+        dtiles = plan.contract(outputs, 2, take(x, rows.lines), 2).reshape(weights.mT.shape).mT
         return _put(gradients[0], rows.lines, dx), _put(gradients[1], rows.tiles, dtiles)
 
     return _sweep(step, (jnp.zeros_like(x), jnp.zeros_like(tiles)), plan.tiling, g, plan.machine)
 
 
-tile_product = jax.custom_vjp(_forward, nondiff_argnums=(2,))
-tile_product.defvjp(lambda x, tiles, plan: (_forward(x, tiles, plan), (x, tiles)), _backward)
+_product = jax.custom_vjp(_forward, nondiff_argnums=(2,))
+_product.defvjp(lambda x, tiles, plan: (_forward(x, tiles, plan), (x, tiles)), _backward)
 
 
 def _sweep(
@@ -63,8 +65,9 @@ def _sweep(
     machine: Machine,
 ) -> Carry:
     """Run `step` over every row of `tiling`, a group of rows at a time."""
-    _, height, batch = gathered.shape
-    for bucket in buckets(tiling, height * batch * gathered.dtype.itemsize, machine):
+    _, width, batch = gathered.shape
+    bytes_per_tile = width * (tiling.down.tile + batch) * gathered.dtype.itemsize
+    for bucket in buckets(tiling, bytes_per_tile, machine):
         carry, _ = lax.scan(lambda carry, lines: (step(carry, lines), None), carry, bucket)
     return carry
 
@@ -72,11 +75,6 @@ def _sweep(
 def _joined(gathered: Array) -> Array:
     """Each line's pieces, one below the other."""
     return lax.collapse(gathered, 1, 3)
-
-
-def _contract(a: Array, a_axis: int, b: Array, b_axis: int, plan: Plan) -> Array:
-    """One product per line. `jnp.einsum` may swap the operands, and so transpose the large one."""
-    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((0,), (0,))), precision=plan.precision)
 
 
 def _put(array: Array, index: Array, values: Array) -> Array:

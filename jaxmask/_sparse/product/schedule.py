@@ -10,46 +10,70 @@ from jaxmask._sparse.tiling import Tiling, tile
 
 # Each bucket is compiled apart, so it must save this share of the work to be worth having.
 BUCKET_PRICE = 0.03
-# Past this many entries, a dense matrix is not built for the sake of speed if it is mostly zeros.
-LARGE_MATRIX = 2**26
+# Entries of a temporary array that is small enough to stay in cache.
+SMALL_ARRAY = 2**21
+# Entries of a dense matrix that is too large to build for speed's sake, if it is mostly zeros.
+LARGE_ARRAY = 2**26
+# Finding a tile takes as long as moving this many inputs.
+INDEX_COST = 3
+
+
+class Cost(NamedTuple):
+    """What a route spends beside its arithmetic, in multiply-adds of a dense product."""
+
+    per_weight: float
+    per_input: float
+    per_call: float
 
 
 class Machine(NamedTuple):
-    """What the schedule knows of a platform. A cost is in multiply-adds of a dense product.
-
-    Attributes:
-        step_bytes: How much of the dense operand one step of a loop gathers.
-        min_steps: The fewest steps in a loop.
-        gather: The cost of gathering an entry of the dense operand.
-        weight: The cost of moving a weight.
-        launch: The fixed cost of the sparse route.
-    """
+    """What the schedule knows of a platform: the size of a loop's steps, and each route's cost."""
 
     step_bytes: int
     min_steps: int
-    gather: float
-    weight: float
-    launch: float
+    matrix: Cost
+    tile: Cost
+    line: Cost
 
 
 # Steps stay in cache. XLA inlines a loop of one step, and then fuses the operand's transpose into
-# every gather, which doubles the time. The costs are fitted to `benchmarks.break_even`.
-CPU = Machine(step_bytes=2**22, min_steps=2, gather=24, weight=48, launch=2e6)
+# every gather, which doubles the time. The costs are fitted to measurements.
+CPU = Machine(
+    step_bytes=2**22,
+    min_steps=2,
+    matrix=Cost(50, 0, 0),
+    tile=Cost(16, 80, 5e5),
+    line=Cost(110, 22, 4e6),
+)
 # A few large batched products. The costs are estimates, from the ratio of arithmetic to bandwidth.
-ACCELERATOR = Machine(step_bytes=2**28, min_steps=1, gather=384, weight=384, launch=2e9)
+ACCELERATOR = Machine(
+    step_bytes=2**28,
+    min_steps=1,
+    matrix=Cost(256, 0, 0),
+    tile=Cost(128, 768, 5e8),
+    line=Cost(384, 256, 2e9),
+)
 
 
-def prefers_dense(pattern: BlockPattern, batch: int, machine: Machine) -> bool:
-    """Whether building the matrix and multiplying once beats visiting the tiles."""
+def fastest_route(pattern: BlockPattern, batch: int, machine: Machine) -> str:
+    """`"matrix"`, `"tile"` or `"line"`: the cheapest of those that stay within their memory."""
     sparse, dense = tile(pattern), tile(pattern, compact=True)
-    height, width = sparse.down.tile, sparse.across.tile
-    stored = len(sparse.rows) * height * width
-    entries = len(dense.down.source) * len(dense.across.source)
-    if entries > max(LARGE_MATRIX, 4 * stored):
-        return False
-    moved = len(sparse.rows) * (height + width) / 2 + sparse.down.length + sparse.across.length
-    sparse_cost = stored * (batch + machine.weight) + moved * batch * machine.gather
-    return entries * (batch + machine.weight) <= sparse_cost + machine.launch
+    count, height, width = len(sparse.rows), sparse.down.tile, sparse.across.tile
+    stored, entries = count * height * width, len(dense.down.source) * len(dense.across.source)
+    gathered = count * (height + width) * batch
+
+    def cost(route: Cost, weights: int) -> float:
+        moved = gathered / 2 + sum(pattern.shape) * batch + INDEX_COST * count
+        return weights * (batch + route.per_weight) + moved * route.per_input + route.per_call
+
+    costs = {}
+    if entries <= max(LARGE_ARRAY, 4 * stored):
+        costs["matrix"] = cost(machine.matrix, entries)
+    if gathered <= max(SMALL_ARRAY, stored):
+        costs["tile"] = cost(machine.tile, stored)
+    if batch and stored:
+        costs["line"] = cost(machine.line, stored)
+    return min(costs, key=costs.__getitem__)
 
 
 class Lines(NamedTuple):

@@ -41,8 +41,12 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tup
 
 
 def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    tangents = [ad.instantiate_zeros(each) for each in tangents]
-    return jax.jvp(functools.partial(_call, **params), list(primals), tangents)
+    moving = {at: each for at, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
+
+    def of_moving(operands: dict[int, Array]) -> Array:
+        return _call(*(operands.get(at, each) for at, each in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, ({at: primals[at] for at in moving},), (moving,))
 
 
 _primitive.def_impl(_call)
