@@ -71,7 +71,7 @@ class Axis:
         owner = np.arange(len(sizes)).repeat(spans * tile)
         offset = np.arange(len(owner)) - tile * starts(spans)[owner]
         source = np.where(offset < sizes[owner], starts(sizes)[owner] + offset, -1)
-        return cls(tile, starts(spans), source, sum(block_sizes))
+        return cls(tile, starts(spans), source.astype(np.int32), sum(block_sizes))
 
     @property
     def count(self) -> int:
@@ -145,4 +145,4 @@ def tile(pattern: BlockPattern, *, compact: bool = False) -> Tiling:
         tile_rows = down.first[rows, None] + below.ravel()
         tile_cols = across.first[cols, None] + beside.ravel()
         places.append([tile_rows.ravel(), tile_cols.ravel()])
-    return Tiling(down, across, *np.concatenate(places, axis=1))
+    return Tiling(down, across, *np.concatenate(places, axis=1).astype(np.int32))
