@@ -1,6 +1,7 @@
 """The pair losses, cross-entropy, `masked_loss` and `accumulate`."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -47,10 +48,10 @@ def plain_nonzero_mean(terms, valid, xp):
     return xp.where(active, terms, 0).sum() / active.sum().clip(min=1)
 
 
-def plain_triplet(x, labels, xp=jnp, margin=MARGIN):
+def plain_triplet(x, labels, xp=jnp):
     d, positive, negative = plain_pairs(x, labels, xp)
     valid = positive[:, :, None] & negative[:, None]
-    return plain_nonzero_mean(d[:, :, None] - d[:, None] + margin, valid, xp)
+    return plain_nonzero_mean(d[:, :, None] - d[:, None] + MARGIN, valid, xp)
 
 
 def plain_contrastive(x, labels, xp=jnp):
@@ -76,8 +77,7 @@ def our_huber(prediction, target, where):
 our_contrastive = functools.partial(jm.contrastive_loss, neg_margin=NEG_MARGIN)
 
 
-def triplets(batch, *, cube):
-    """The cube of all triplets is a peer only where it fits in memory."""
+def triplets(batch):
     import torch
     from pytorch_metric_learning import distances, losses
 
@@ -87,9 +87,11 @@ def triplets(batch, *, cube):
         OURS: jitted_grad(jm.triplet_loss, *batch),
         "pytorch-metric-learning": torch_grad(library, *batch),
     }
-    if cube:
+    # On a CPU the cube takes seconds to minutes, and is no faster than the library.
+    if jax.default_backend() != "cpu":
         in_torch = functools.partial(plain_triplet, xp=torch)
         contenders["plain JAX"] = jitted_grad(plain_triplet, *batch)
+        contenders["PyTorch"] = torch_grad(in_torch, *batch)
         contenders["torch.compile"] = torch_grad(in_torch, *batch, compiled=True)
     return contenders
 
@@ -174,8 +176,10 @@ def wide(name, *sizes, style="grad", **options):
 
     def build():
         batch = data(*sizes, **options)
-        with jax.enable_x64(batch[0].dtype == np.float64):
-            return {OURS: STYLES[style](ours, *batch), "plain JAX": STYLES[style](widened, *batch)}
+        precision = jax.enable_x64(batch[0].dtype == np.float64)
+        make = precision(STYLES[style])
+        contenders = {OURS: make(ours, *batch), "plain JAX": make(widened, *batch)}
+        return {peer: replace(each, run=precision(each.run)) for peer, each in contenders.items()}
 
     notes = [
         np.dtype(value).name if option == "dtype" else f"{option}={value}"
@@ -186,23 +190,21 @@ def wide(name, *sizes, style="grad", **options):
     return Workload(title, build, tolerance=1e-2, wide=True)
 
 
+def row(name, contenders, data, *sizes, **options):
+    return Workload(name, lambda: contenders(data(*sizes, **options)))
+
+
 WORKLOADS = [
-    Workload(
-        "`triplet_loss`, 1024 × 128, 256 classes",
-        lambda: triplets(labelled_batch(1024, 128, 256), cube=True),
-    ),
-    Workload(
-        "`contrastive_loss`, 1024 × 128, 256 classes",
-        lambda: contrastive(labelled_batch(1024, 128, 256)),
-    ),
-    Workload(
-        "`cross_entropy`, 512 × 8192, a third ignored", lambda: cross_entropy(tokens(512, 8192))
-    ),
-    Workload("`accumulate`, AdamW, 2^20 parameters", lambda: accumulation(2**20), wide=True),
+    row("`triplet_loss`, 1024 × 128, 256 classes", triplets, labelled_batch, 1024, 128, 256),
+    row("`triplet_loss`, 1024 × 128, 10 classes", triplets, labelled_batch, 1024, 128, 10),
+    row("`contrastive_loss`, 1024 × 128", contrastive, labelled_batch, 1024, 128, 256),
+    row("`cross_entropy`, 512 × 8192, a third ignored", cross_entropy, tokens, 512, 8192),
     wide("triplet_loss", 16, 8, 4),
-    wide("triplet_loss", 32, 64, 8),
     wide("triplet_loss", 64, 128, 16),
     wide("triplet_loss", 255, 33, 30, skewed=True),
+    wide("triplet_loss", 256, 128, 2, spread=0.7),
+    wide("triplet_loss", 128, 64, 10, dtype=jnp.bfloat16),
+    wide("triplet_loss", 128, 64, 10, dtype=np.float64),
     wide("triplet_loss", 64, 32, 8, style="vmap of 8"),
     wide("triplet_loss", 128, 64, 10, style="eager grad"),
     wide("contrastive_loss", 32, 64, 8),
@@ -210,16 +212,25 @@ WORKLOADS = [
     wide("contrastive_loss", 1000, 128, 10, spread=0.1),
     wide("contrastive_loss", 3001, 128, 100),
     wide("contrastive_loss", 512, 128, 100, dtype=jnp.bfloat16),
+    wide("contrastive_loss", 512, 128, 100, dtype=np.float64),
     wide("contrastive_loss", 128, 64, 10, style="vmap of 8"),
+    wide("contrastive_loss", 128, 64, 10, style="eager value"),
     wide("cross_entropy", 32, 10),
     wide("cross_entropy", 65536, 10),
     wide("cross_entropy", 4096, 100),
-    wide("cross_entropy", 127, 50257),
+    wide("cross_entropy", 835, 50257),
     wide("cross_entropy", 512, 8192, dtype=jnp.bfloat16),
+    wide("cross_entropy", 256, 1000, dtype=np.float64),
     wide("cross_entropy", 512, 8192, style="value only"),
     wide("cross_entropy", 256, 1000, style="eager grad"),
     wide("cross_entropy", 256, 1000, style="vmap of 8"),
     wide("masked_loss", 32, 10),
     wide("masked_loss", 1024, 1024),
     wide("masked_loss", 255, 33, style="eager value"),
+    Workload("`accumulate`, AdamW, 2^20 parameters", lambda: accumulation(2**20), wide=True),
 ]
+if jax.default_backend() != "cpu":
+    WORKLOADS += [
+        row("`contrastive_loss`, 16384 × 128", contrastive, labelled_batch, 16384, 128, 4096),
+        row("`cross_entropy`, 8192 × 32768, a third ignored", cross_entropy, tokens, 8192, 32768),
+    ]
