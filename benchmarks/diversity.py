@@ -23,9 +23,9 @@ def points(*shape, spread=None):
 
 
 def plain_distances(x, metric="euclidean"):
-    if metric == "manhattan":
-        return jnp.abs(x[:, None] - x[None]).sum(-1)
     norms, diagonal = (x * x).sum(1), jnp.eye(len(x), dtype=bool)
+    if metric == "manhattan":
+        return jnp.where(diagonal, 0, jnp.abs(x[:, None] - x[None]).sum(-1))
     squares = norms[:, None] + norms[None] - 2 * highest(x, x.T)
     return jnp.where(diagonal, 0, jnp.sqrt(jnp.where(diagonal, 1, jnp.maximum(squares, 1e-12))))
 
@@ -62,7 +62,9 @@ def torch_dpp(x, log=True, metric="euclidean"):
 def dpp(n, d, *, spread=None, metric="euclidean", log=True, with_torch=True):
     x = points(n, d, spread=spread)
     ours = jm.log_dpp_diversity if log else jm.dpp_diversity
-    by_cholesky = log_det_by_cholesky if log else lambda matrix: jnp.exp(log_det_by_cholesky(matrix))
+    by_cholesky = (
+        log_det_by_cholesky if log else lambda matrix: jnp.exp(log_det_by_cholesky(matrix))
+    )
     by_lu = log_det_by_lu if log else jnp.linalg.det
     contenders = {
         OURS: jitted_grad(functools.partial(ours, kernel=jm.InverseKernel(metric)), x),
@@ -80,7 +82,9 @@ def collapsed_dpp(n, d):
 
     def exact(x):
         x = x.double()
-        return torch.logdet(1 / (1 + torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")))
+        return torch.logdet(
+            1 / (1 + torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist"))
+        )
 
     x = points(n, d, spread=1e-5)
     return {OURS: jitted_grad(jm.log_dpp_diversity, x), "PyTorch float64": torch_grad(exact, x)}
@@ -149,7 +153,9 @@ def selection(n, d, k, cosine, with_pyversity=False):
 def distances(n, d, metric):
     x = points(n, d)
     return {
-        OURS: jitted_grad(lambda x: jnp.square(jm.pairwise_distances(x, metric=metric) - 1).mean(), x),
+        OURS: jitted_grad(
+            lambda x: jnp.square(jm.pairwise_distances(x, metric=metric) - 1).mean(), x
+        ),
         "plain JAX": jitted_grad(lambda x: jnp.square(plain_distances(x, metric) - 1).mean(), x),
     }
 

@@ -14,7 +14,7 @@ ROUND_SECONDS = 0.02
 # A contender slower than this per call gets three rounds: noise is a small share of it.
 SLOW_SECONDS = 0.25
 # Idle OpenBLAS and OpenMP threads spin for a while, and slow whatever runs next.
-PAUSE_SECONDS = 0.15
+PAUSE_SECONDS = 0.06
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ def jitted(fn: Callable, *args: Any) -> Contender:
     return Contender(
         lambda: jax.block_until_ready(step(*args)),
         compile_seconds=time.perf_counter() - start,
+        spins="lapack_" in compiled.as_text(),
         temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
     )
 
@@ -126,14 +127,14 @@ def measure(workload: Workload) -> Measurement:
     _check_agreement(workload, {name: each.run() for name, each in contenders.items()})
     once = {name: _time(each, 1) for name, each in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    in_order = sorted(contenders, key=lambda name: contenders[name].spins)
     for turn in range(ROUNDS):
-        due = [name for name in in_order if once[name] < SLOW_SECONDS or turn % 5 == 0]
+        due = [name for name in contenders if once[name] < SLOW_SECONDS or turn % 5 == 0]
         for name in due:
             calls = max(1, int(ROUND_SECONDS / once[name]))
+            _time(contenders[name], calls // 2)  # wakes the cores and fills the caches
             samples[name].append(_time(contenders[name], calls))
-        if any(contenders[name].spins for name in due):
-            time.sleep(PAUSE_SECONDS)
+            if contenders[name].spins:
+                time.sleep(PAUSE_SECONDS)
     seconds = {name: float(np.percentile(each, 10)) for name, each in samples.items()}
     ours = contenders[OURS]
     return Measurement(workload.name, seconds, ours.compile_seconds, ours.temporary_bytes)
@@ -143,7 +144,7 @@ def _time(contender: Contender, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         contender.run()
-    return (time.perf_counter() - start) / calls
+    return (time.perf_counter() - start) / max(calls, 1)
 
 
 def _check_agreement(workload: Workload, results: dict[str, Any]) -> None:

@@ -48,7 +48,10 @@ def along(shape, axis=None, dtype=np.float32):
 
 def masked(shape):
     x = losses(shape)
-    return {OURS: jitted_grad(jm.masked_mean, x, x < 1), "plain JAX": jitted_grad(plain_masked, x, x < 1)}
+    return {
+        OURS: jitted_grad(jm.masked_mean, x, x < 1),
+        "plain JAX": jitted_grad(plain_masked, x, x < 1),
+    }
 
 
 def soft(size):

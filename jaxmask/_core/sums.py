@@ -48,6 +48,13 @@ def _sums_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
     )
 
 
+def any_of(*flags: Array) -> tuple[Array, ...]:
+    """`any()` of each of two or more different matrices, which are never written to memory."""
+    if flags[0].size > _FEW_TERMS:
+        flags = tuple(count > 0 for count in _variadic_sum(list(flags), 1))
+    return tuple(each.any() for each in flags)
+
+
 def _separate_sums(terms: tuple[Array, ...], axes: Axes) -> tuple[Array, ...]:
     return tuple(term.astype(terms[0].dtype).sum(axes) for term in terms)
 

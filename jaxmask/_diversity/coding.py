@@ -12,7 +12,7 @@ from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.entry import jitted
 from jaxmask._core.precision import matmul, nan_unless
 from jaxmask._diversity.cholesky import invert
-from jaxmask._diversity.samples import as_samples, as_tall
+from jaxmask._diversity.samples import as_samples
 
 # Rounding the Gram matrix may cost this many roundings per direction before QR takes over.
 _AMPLIFICATION = 64
@@ -49,7 +49,9 @@ def coding_rate(
     count = len(x)
     if kept is not None:
         x, count = jnp.where(kept[:, None], x, 0), jnp.maximum(kept.astype(x.dtype).sum(), 1)
-    return _rate(as_tall(x * ((x.shape[1] / count) ** 0.5 / nan_unless(eps > 0, eps))))
+    a = x * ((x.shape[1] / count) ** 0.5 / nan_unless(eps > 0, eps))
+    # The two Gram matrices have the same nonzero eigenvalues, so the smaller one will do.
+    return _rate(a if len(a) >= a.shape[1] else a.T)
 
 
 @jax.custom_vjp

@@ -7,9 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmask._core.branching import only_if
 from jaxmask._core.precision import matmul
-from jaxmask._diversity.factor import factor
-from jaxmask._diversity.near_duplicates import Family, Geometry, factor_points, push_apart
+from jaxmask._diversity.factor import Factored, factor_regular, settle
+from jaxmask._diversity.near_duplicates import (
+    Geometry,
+    any_close,
+    conditioned,
+    find_parents,
+    push_apart,
+    restored,
+)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -27,18 +35,14 @@ def determinant(
 def _forward(
     log: bool, slack: float | None, matrix: Array, log_factor: Array, geometry: Geometry | None
 ) -> tuple[Array, Any]:
-    value, slope, family = _value_and_slope(log, slack, matrix, log_factor, geometry)
-    return value, (value, slope, geometry, family)
-
-
-def _backward(log: bool, slack: float | None, saved: Any, cotangent: Array) -> tuple[Any, ...]:
-    value, slope, geometry, family = saved
-    of_matrix = cotangent * slope
-    of_geometry = None
+    value, slope, push = _value_and_slope(log, slack, matrix, log_factor, geometry)
     if geometry is not None:
-        of_geometry = jax.tree.map(lambda _: None, geometry)
-        of_geometry = of_geometry._replace(x=push_apart(geometry, family, of_matrix))
-    return of_matrix, cotangent if log else cotangent * value, of_geometry
+        geometry = jax.tree.map(lambda _: None, geometry)._replace(x=push)
+    return value, (slope, jnp.ones_like(value) if log else value, geometry)
+
+
+def _backward(log: bool, slack: float | None, slopes: Any, cotangent: Array) -> tuple[Any, ...]:
+    return jax.tree.map(lambda slope: cotangent * slope, slopes)
 
 
 determinant.defvjp(_forward, _backward)
@@ -47,40 +51,50 @@ determinant.defvjp(_forward, _backward)
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _value_and_slope(
     log: bool, slack: float | None, matrix: Array, log_factor: Array, geometry: Geometry | None
-) -> tuple[Array, Array, Family | None]:
+) -> tuple[Array, Array, Array | None]:
+    """The value, its gradient in the matrix, and the push on any exact copies among the points."""
     if geometry is None:
-        factored, family = factor(matrix, slack), None
-    else:
-        factored, family = factor_points(matrix, geometry)
+        return *_read(log, settle(matrix, *factor_regular(matrix), slack), log_factor), None
+
+    close = any_close(geometry)
+    matrix = only_if(close, lambda: conditioned(geometry), geometry.matrix)
+    regular, doubtful = factor_regular(matrix)
+
+    def careful() -> tuple[Array, Array, Array]:
+        family = find_parents(geometry)
+        factored = restored(settle(matrix, regular, doubtful, slack), family)
+        value, slope = _read(log, factored, log_factor)
+        return value, slope, push_apart(geometry, family, slope)
+
+    return only_if(
+        close | doubtful,
+        careful,
+        lambda: (*_read(log, regular, log_factor), jnp.zeros_like(geometry.x)),
+    )
+
+
+def _read(log: bool, factored: Factored, log_factor: Array) -> tuple[Array, Array]:
     log_det, inverse, nullity, null_vector = factored
     log_det += log_factor
+    singular = nullity > 0
     if log:
-        return log_det - jnp.where(nullity > 0, jnp.inf, 0).astype(log_det.dtype), inverse, family
+        return jnp.where(singular, log_det - jnp.inf, log_det), inverse
     rest = jnp.exp(log_det)
     zero = jnp.where(jnp.isnan(rest), rest, 0)
     adjugate = jnp.where(nullity == 1, rest * jnp.outer(null_vector, null_vector), zero)
-    return (
-        jnp.where(nullity > 0, zero, rest),
-        jnp.where(nullity > 0, adjugate, rest * inverse),
-        family,
-    )
+    return jnp.where(singular, zero, rest), jnp.where(singular, adjugate, rest * inverse)
 
 
 @_value_and_slope.defjvp
 def _second_derivative(log: bool, slack: float | None, primals: Any, tangents: Any) -> Any:
     """The closed form, so that no derivative runs through the factorisation and its branches."""
-    value, slope, family = _value_and_slope(log, slack, *primals)
+    value, slope, push = result = _value_and_slope(log, slack, *primals)
     of_matrix, of_factor, _ = tangents
-    of_value = jnp.sum(slope * of_matrix)
-    of_family = jax.tree.map(_zero_tangent, family)
+    of_value, of_push = jnp.sum(slope * of_matrix), jax.tree.map(jnp.zeros_like, push)
+    moved = matmul(slope, of_matrix)
     if log:
-        of_slope = -matmul(matmul(slope, of_matrix), slope)
-        return (value, slope, family), (of_value + of_factor, of_slope, of_family)
-    # NaN where the determinant is zero: the inverse alone cannot give that curvature.
+        return result, (of_value + of_factor, -matmul(moved, slope), of_push)
+    # NaN where the determinant is zero: the adjugate alone cannot give that curvature.
     inverse = slope / value
-    of_slope = of_value * inverse + of_factor * slope - matmul(matmul(slope, of_matrix), inverse)
-    return (value, slope, family), (of_value + of_factor * value, of_slope, of_family)
-
-
-def _zero_tangent(leaf: Array) -> Any:
-    return jax.custom_derivatives.zero_from_primal(leaf)
+    of_slope = of_value * inverse + of_factor * slope - matmul(moved, inverse)
+    return result, (of_value + of_factor * value, of_slope, of_push)

@@ -11,7 +11,7 @@ from jaxmask._core.precision import nan_unless, power_of_two_below
 from jaxmask._core.sharding import vary_alike
 from jaxmask._diversity.determinant import determinant
 from jaxmask._diversity.kernels import DistanceKernel, InverseKernel, Kernel, with_device_leaves
-from jaxmask._diversity.near_duplicates import Geometry
+from jaxmask._diversity.near_duplicates import Geometry, assemble
 from jaxmask._diversity.samples import as_samples, per_sample
 from jaxmask._diversity.sources import KernelLike, as_kernel_matrix, resolve
 
@@ -90,14 +90,13 @@ def _dpp(
 
     geometry = None
     if isinstance(kernel, DistanceKernel):
-        scale, weights = kernel.parameters(x)
+        _, weights = kernel.parameters(x)
         needed = None if kept is None else kept[:, None] & kept[None, :]
         distance = distances(x, None, kernel.metric, weights=weights, needed=needed, symmetric=True)
-        geometry = Geometry(jax.tree.map(jnp.asarray, kernel), x, distance / scale, gain, ridge)
-        similarity = kernel.profile(geometry.distance)
+        geometry = Geometry(jax.tree.map(jnp.asarray, kernel), x, distance, gain, ridge)
+        matrix = geometry.matrix()
     else:
-        similarity = x if kernel is None else kernel.matrix(x, None)
-    matrix = gain[:, None] * similarity * gain[None, :] + jnp.diag(ridge)
+        matrix = assemble(x if kernel is None else kernel.matrix(x, None), gain, ridge)
     return determinant(log, slack, *vary_alike(matrix, log_factor, geometry))
 
 

@@ -7,8 +7,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.branching import only_if
-from jaxmask._core.precision import matmul
-from jaxmask._diversity.cholesky import invert
+from jaxmask._core.precision import matmul, nan_unless
+from jaxmask._diversity.cholesky import diagonal, invert
 
 # With a unit diagonal, an eigenvalue within this many roundings of zero is taken for zero.
 _NOISE = 8
@@ -30,50 +30,45 @@ class Factored(NamedTuple):
     null_vector: Float[Array, " n"]
 
 
-def factor(matrix: Array, slack: float | None) -> Factored:
-    """Factor by Cholesky, and by eigenvalues where that fails or cannot be told from noise.
+def factor_regular(matrix: Array) -> tuple[Factored, Array]:
+    """Factor by Cholesky, and say whether that failed or cannot be told from noise."""
+    log_det, inverse = invert(matrix)
+    sizes = diagonal(matrix)
+    # Tolerances refer to the matrix scaled to a unit diagonal. The mean of its inverse's
+    # eigenvalues, weighted by themselves, is close to the largest whenever that stands out.
+    squares = (inverse * sizes[:, None]) * (inverse * sizes[None, :])
+    noise = _NOISE * jnp.finfo(matrix.dtype).eps
+    doubtful = ~(noise * squares.sum() < jnp.sum(diagonal(inverse) * sizes))
+    return Factored(log_det, inverse, jnp.zeros_like(log_det), jnp.zeros_like(sizes)), doubtful
+
+
+def settle(matrix: Array, regular: Factored, doubtful: Array, slack: float | None) -> Factored:
+    """Replace a doubtful factorisation with one by eigenvalues.
 
     `slack` is how far below zero an eigenvalue may be, beside the largest. `None` is for a matrix
     known to be semidefinite.
     """
-    diagonal = jnp.diagonal(matrix)
-    diagonal = jnp.where(diagonal == 0, 1, jnp.abs(diagonal))
-    log_det, inverse = invert(matrix)
-    zeros = jnp.zeros_like(diagonal)
-    regular = Factored(log_det, inverse, jnp.zeros_like(log_det), zeros)
 
-    # Tolerances refer to the matrix scaled to a unit diagonal. The mean of its inverse's
-    # eigenvalues, weighted by themselves, is close to the largest whenever that stands out.
-    root = jnp.sqrt(diagonal)
-    scaled = inverse * root[:, None] * root[None, :]
-    noise = _NOISE * jnp.finfo(matrix.dtype).eps
-    doubtful = ~(noise * jnp.sum(scaled * scaled) < jnp.sum(jnp.diagonal(inverse) * diagonal))
-
-    def by_eigenvalues() -> Factored:
-        singular = _factor_singular(matrix, root, noise, slack)
-        return Factored(
-            *(jnp.where(doubtful, *both) for both in zip(singular, regular, strict=True))
-        )
-
-    return only_if(doubtful, by_eigenvalues, lambda: regular)
+    return only_if(doubtful, lambda: _by_eigenvalues(matrix, doubtful, slack), lambda: regular)
 
 
-def _factor_singular(matrix: Array, root: Array, noise: float, slack: float | None) -> Factored:
-    vectors, values = lax.linalg.eigh(
-        matrix / root[:, None] / root[None, :], symmetrize_input=False
-    )
-    vectors /= root[:, None]
-    null = (values <= noise * values[-1]).at[0].set(True)
-    others = jnp.where(null, 1, values)
+def _by_eigenvalues(matrix: Array, singular: Array, slack: float | None) -> Factored:
+    sizes = jnp.abs(diagonal(matrix))
+    scales = lax.rsqrt(jnp.where(sizes == 0, 1, sizes))
+    scaled = matrix * scales[:, None] * scales[None, :]
+    vectors, values = lax.linalg.eigh(scaled, symmetrize_input=False)
+    # Under `vmap`, a sound matrix comes here too if another in its batch is singular.
+    floor = _NOISE * jnp.finfo(matrix.dtype).eps * values[-1]
+    null = (values <= 0) | singular & (values <= jnp.maximum(floor, values[0]))
     valid = jnp.isfinite(matrix).all()
     if slack is not None:
         valid &= values[0] >= -slack * values[-1]
-    others = jnp.where(valid, others, jnp.nan)
+    others = nan_unless(valid, jnp.where(null, 1, values))
+    null = null.astype(matrix.dtype)
+    root = vectors * scales[:, None] * ((1 - null) * lax.rsqrt(others))[None, :]
     return Factored(
-        log_det=jnp.log(others).sum() + 2 * jnp.log(root).sum(),
-        inverse=matmul(
-            vectors * (jnp.logical_not(null).astype(root.dtype) / others)[None, :], vectors.T
-        ),
-        nullity=null.astype(root.dtype).sum(),
-        null_vector=vectors[:, 0],
+        log_det=jnp.log(others).sum() - 2 * jnp.log(scales).sum(),
+        inverse=matmul(root, root.T),
+        nullity=null.sum(),
+        null_vector=vectors[:, 0] * scales,
     )

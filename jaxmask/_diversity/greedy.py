@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from jaxmask._core.precision import matmul, safe_divide
 from jaxmask._core.sharding import vary_alike
 
-# `similarity(columns)(rows)` is that block of the kernel matrix.
+# `similarity(samples)(rows)` gives those rows of the kernel matrix among the samples.
 Similarity = Callable[[Array | slice], Callable[[Array], Array]]
 
 _CANDIDATES = 2048
@@ -108,7 +108,8 @@ def _in_rounds(similarity: Similarity, start: Progress) -> Progress:
     k, rows_of = len(start.picks), similarity(slice(None))
 
     def one_round(progress: Progress) -> Progress:
-        gains, ranking = lax.top_k(progress.gains(), _CANDIDATES + 1)
+        # Without the barrier, XLA folds the slices below into `top_k` and sorts everything.
+        gains, ranking = lax.optimization_barrier(lax.top_k(progress.gains(), _CANDIDATES + 1))
         candidates = jnp.sort(ranking[:-1])
         limit = jnp.minimum(progress.count + _PICKS_PER_ROUND, k)
 
@@ -116,10 +117,7 @@ def _in_rounds(similarity: Similarity, start: Progress) -> Progress:
             wins_tie = (gain == gains[-1]) & (candidates[best] < ranking[-1])
             return (count < limit) & ((gain > gains[-1]) | wins_tie)
 
-        to_candidates = similarity(candidates)
-        local = _one_by_one(
-            lambda rows: to_candidates(candidates[rows]), progress.among(candidates), allowed
-        )
+        local = _one_by_one(similarity(candidates), progress.among(candidates), allowed)
 
         slots = progress.count + jnp.arange(_PICKS_PER_ROUND, dtype=jnp.int32)
         made, places = slots < local.count, local.picks[slots]
@@ -127,7 +125,9 @@ def _in_rounds(similarity: Similarity, start: Progress) -> Progress:
         upper = jnp.where(made[:, None] & made[None, :], local.factor[slots][:, places], identity)
         solve = lax.linalg.triangular_solve(upper, identity, left_side=True, transpose_a=True)
         picks = jnp.where(made, candidates[places], -1)
-        rows = matmul(jnp.where(made[:, None], solve, 0), _outside(rows_of, progress, picks))
+        rows = matmul(
+            jnp.where(made[:, None], solve, 0), _outside(rows_of, progress, jnp.maximum(picks, 0))
+        )
         return progress.extended(picks, rows, jnp.diagonal(upper))
 
     def goes_on(progress: Progress) -> Array:

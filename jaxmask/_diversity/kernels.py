@@ -10,8 +10,9 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_scalar, check_choice
-from jaxmask._core.distances import METRICS, Metric, distances, unit_rows
+from jaxmask._core.distances import distances
 from jaxmask._core.entry import from_host, jitted
+from jaxmask._core.metrics import METRICS, Metric, unit_rows
 from jaxmask._core.precision import matmul, nan_unless
 from jaxmask._diversity.samples import as_feature_weights, as_point_sets
 

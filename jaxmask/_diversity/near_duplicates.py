@@ -13,24 +13,38 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxmask._core.branching import only_if
-from jaxmask._core.distances import Metric, prepared, unit_rows
+from jaxmask._core.metrics import Metric, unit_rows, weighted, working_unit
 from jaxmask._core.precision import safe_divide
-from jaxmask._core.sums import sum_over
-from jaxmask._diversity.factor import Factored, factor
+from jaxmask._core.sums import any_of, sum_over
+from jaxmask._diversity.factor import Factored
 from jaxmask._diversity.kernels import DistanceKernel
 
 # Nearer than this, in units of the scale, a plain float32 determinant starts to lose digits.
 _CLOSE = 2.0**-4
 
 
+def assemble(similarity: Array, gain: Array, ridge: Array) -> Array:
+    """`outer(gain, gain) * similarity + diag(ridge)`."""
+    on_diagonal = jnp.eye(len(gain), dtype=bool)
+    return gain[:, None] * similarity * gain[None, :] + jnp.where(on_diagonal, ridge[None, :], 0)
+
+
 class Geometry(NamedTuple):
-    """Where the matrix `outer(gain, gain) * kernel.profile(distance) + diag(ridge)` came from."""
+    """Where a distance kernel's matrix comes from."""
 
     kernel: DistanceKernel
     x: Float[Array, "n d"]
-    distance: Float[Array, "n n"]
+    unscaled: Float[Array, "n n"]
     gain: Float[Array, " n"]
     ridge: Float[Array, " n"]
+
+    @property
+    def distance(self) -> Float[Array, "n n"]:
+        """In units of the scale."""
+        return self.unscaled / self.kernel.parameters(self.x)[0]
+
+    def matrix(self) -> Float[Array, "n n"]:
+        return assemble(self.kernel.profile(self.distance), self.gain, self.ridge)
 
 
 class Family(NamedTuple):
@@ -48,34 +62,39 @@ class Family(NamedTuple):
         return rows.at[self.parent].add(-self.ratio[:, None] * rows)
 
 
-def factor_points(matrix: Array, geometry: Geometry) -> tuple[Factored, Family]:
-    """`factor(matrix)`, through the differences if any two points are close."""
+def any_close(geometry: Geometry) -> Array:
     gaps = _gaps(geometry)
-    any_close = (gaps < _CLOSE).any()
-    zeros = jnp.zeros_like(geometry.gain)
-    strangers = Family(zeros.astype(jnp.int32), zeros + jnp.inf, zeros, zeros.astype(bool))
-
-    def conditioned() -> tuple[Array, Family]:
-        family = _find_parents(geometry)
-        return _differences(geometry, family), family
-
-    matrix, family = only_if(any_close, conditioned, lambda: (matrix, strangers))
-    factored = factor(matrix, slack=None)
-
-    def restored() -> Factored:
-        vanished = (family.gap == 0).astype(matrix.dtype)
-        null_vector = jnp.where(vanished.any(), vanished, factored.null_vector)
-        return Factored(
-            log_det=factored.log_det,
-            inverse=family.subtract_transposed(family.subtract_transposed(factored.inverse).T),
-            nullity=factored.nullity + vanished.sum(),
-            null_vector=family.subtract_transposed(null_vector[:, None])[:, 0],
-        )
-
-    return only_if(any_close, restored, lambda: factored), family
+    return jnp.logical_or(*any_of(gaps < _CLOSE, gaps == 0))
 
 
-def push_apart(geometry: Geometry, family: Family, cotangent: Array) -> Float[Array, "n d"]:
+def conditioned(geometry: Geometry) -> Float[Array, "n n"]:
+    """The matrix with each parent subtracted from its child's row and column."""
+    (kernel, _, _, gain, ridge), distance = geometry, geometry.distance
+    family = find_parents(geometry)
+    similarity, of_parent = kernel.profile(distance), kernel.profile(distance[family.parent])
+    change = kernel.change(similarity, of_parent, _steps(geometry, family.parent))
+    rows = jnp.where((family.ratio != 0)[:, None], change, similarity)
+    rows = gain[:, None] * rows * gain[None, :] + family.subtract(jnp.diag(ridge))
+    both = rows - family.ratio[None, :] * rows[:, family.parent]
+    # The second subtraction errs in proportion to the first's gap, so the smaller gap goes first.
+    both = jnp.where(family.gap[:, None] <= family.gap[None, :], both, both.T)
+    # The row of an exact copy has vanished. A 1 stands in, and `restored` counts it as null.
+    return both + jnp.diag((family.gap == 0).astype(both.dtype))
+
+
+def restored(factored: Factored, family: Family) -> Factored:
+    """The factorisation of the matrix itself, from that of the conditioned one."""
+    vanished = (family.gap == 0).astype(family.gap.dtype)
+    null_vector = jnp.where(vanished.any(), vanished, factored.null_vector)
+    return Factored(
+        log_det=factored.log_det,
+        inverse=family.subtract_transposed(family.subtract_transposed(factored.inverse).T),
+        nullity=factored.nullity + vanished.sum(),
+        null_vector=family.subtract_transposed(null_vector[:, None])[:, 0],
+    )
+
+
+def push_apart(geometry: Geometry, family: Family, slope: Array) -> Float[Array, "n d"]:
     """The gradient at exact copies, where the distance has a corner and would give none.
 
     It is the slope that each copy would have if it had moved off its parent, in a direction and
@@ -87,11 +106,11 @@ def push_apart(geometry: Geometry, family: Family, cotangent: Array) -> Float[Ar
         index = jnp.arange(len(x))
         scale, _ = geometry.kernel.parameters(x)
         gains = geometry.gain * geometry.gain[family.parent]
-        slope = jnp.where(family.is_copy, -cotangent[index, family.parent] * gains / scale, 0)
+        size = jnp.where(family.is_copy, -slope[index, family.parent] * gains / scale, 0)
         # Unequal lengths separate the copies even on a line, which has only two directions.
         length = jnp.linspace(0.75, 1.25, len(x), dtype=x.dtype)
         direction = unit_rows(jax.random.normal(jax.random.key(0), x.shape, x.dtype))
-        away = (slope * length)[:, None] * direction
+        away = (size * length)[:, None] * direction
         return away.at[family.parent].add(-away)
 
     return only_if(family.is_copy.any(), push, lambda: jnp.zeros_like(x))
@@ -105,40 +124,26 @@ def _gaps(geometry: Geometry) -> Float[Array, "n n"]:
     return jnp.where(usable & (geometry.gain != 0)[:, None], gaps, jnp.inf)
 
 
-def _find_parents(geometry: Geometry) -> Family:
+def find_parents(geometry: Geometry) -> Family:
     gaps = _gaps(geometry)
-    parent = gaps.argmin(1).astype(jnp.int32)
-    index = jnp.arange(len(parent))
-    close = gaps[index, parent] < _CLOSE
+    index, parent = jnp.arange(len(gaps)), gaps.argmin(1)
+    gap = gaps[index, parent]
+    close = gap < _CLOSE
     return Family(
         parent=parent,
-        gap=jnp.where(close, gaps[index, parent], jnp.inf),
+        gap=jnp.where(close, gap, jnp.inf),
         ratio=jnp.where(close, safe_divide(geometry.gain, geometry.gain[parent]), 0),
-        is_copy=close & (geometry.distance[index, parent] == 0),
+        is_copy=close & (geometry.unscaled[index, parent] == 0),
     )
-
-
-def _differences(geometry: Geometry, family: Family) -> Float[Array, "n n"]:
-    """The matrix with each parent subtracted from its child's row and column."""
-    kernel, _, distance, gain, ridge = geometry
-    similarity = kernel.profile(distance)
-    change = kernel.change(
-        similarity, kernel.profile(distance[family.parent]), _steps(geometry, family.parent)
-    )
-    rows = jnp.where((family.ratio != 0)[:, None], change, similarity)
-    rows = gain[:, None] * rows * gain[None, :] + family.subtract(jnp.diag(ridge))
-    both = family.subtract(rows.T)
-    # The second subtraction errs in proportion to the first's gap, so the smaller gap goes first.
-    both = jnp.where(family.gap[None, :] <= family.gap[:, None], both, both.T)
-    # The row of an exact copy has vanished; a 1 stands in, and the caller counts it as null.
-    return both + jnp.diag((family.gap == 0).astype(both.dtype))
 
 
 def _steps(geometry: Geometry, parent: Array) -> Float[Array, "n n"]:
     """`distance - distance[parent]`, to the precision of each point's offset from its parent."""
-    kernel, x, distance, _, _ = geometry
+    kernel, x, distance = geometry.kernel, geometry.x, geometry.distance
     scale, weights = kernel.parameters(x)
-    (x, _), unit = prepared(kernel.metric, weights, x)
+    x = unit_rows(x, weights) if kernel.metric == "cosine" else x
+    unit = working_unit(x)
+    x = x * (1 / unit)
     steps = _summed_steps(kernel.metric, x, x[parent], weights) * unit / scale
     if kernel.metric == "manhattan":
         return steps
@@ -148,7 +153,7 @@ def _steps(geometry: Geometry, parent: Array) -> Float[Array, "n n"]:
         return steps * unit
     # A row of zeros has no chord to the others, and is at distance 1 from all of them.
     zero = (x == 0).all(1)
-    return jnp.where(zero[:, None] | zero[parent][:, None], distance - distance[parent], steps / 2)
+    return jnp.where((zero | zero[parent])[:, None], distance - distance[parent], steps * unit / 2)
 
 
 def _summed_steps(metric: Metric, x: Array, parents: Array, weights: Array | None) -> Array:
@@ -161,5 +166,4 @@ def _summed_steps(metric: Metric, x: Array, parents: Array, weights: Array | Non
         return factor[:, None] * ((child - other) + (parent - other))
 
     factors = jnp.sign(x - parents) if metric == "manhattan" else x - parents
-    factors = factors if weights is None else factors * weights[None, :]
-    return sum_over(term, x.T, parents.T, factors.T)
+    return sum_over(term, x.T, parents.T, weighted(factors, weights).T)

@@ -4,8 +4,9 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike
-from jaxmask._core.distances import Metric, distances
+from jaxmask._core.distances import distances
 from jaxmask._core.entry import jitted
+from jaxmask._core.metrics import Metric
 from jaxmask._diversity.samples import as_feature_weights, as_point_sets
 
 

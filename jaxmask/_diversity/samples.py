@@ -84,8 +84,3 @@ def as_feature_weights(weights: ArrayLike | None, x: Array) -> Float[Array, " d"
             "features. Pass a vector with one weight for each."
         )
     return nan_unless(weights >= 0, weights)
-
-
-def as_tall(x: Array) -> Array:
-    """`x` or its transpose, whichever has the smaller `x.T @ x`. Both have one nonzero spectrum."""
-    return x if len(x) >= x.shape[1] else x.T

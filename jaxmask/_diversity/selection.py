@@ -10,8 +10,9 @@ from jax.tree_util import Partial
 from jaxtyping import Bool, Int
 
 from jaxmask._core.checks import ArrayLike, as_int
-from jaxmask._core.distances import blocks_of_distances, unit_rows
+from jaxmask._core.distances import distances_to
 from jaxmask._core.entry import jitted
+from jaxmask._core.metrics import unit_rows
 from jaxmask._core.precision import matmul
 from jaxmask._diversity.greedy import Similarity, greedy
 from jaxmask._diversity.kernels import (
@@ -93,32 +94,32 @@ def _select(
 
 
 def _similarity(kernel: Kernel | Partial | None, x: Array) -> tuple[Similarity, Array]:
-    """A way to get blocks of the kernel matrix, with the work they share done once; its diagonal.
-
-    The diagonal is NaN for a sample that is not finite.
-    """
+    """A way to get rows of the kernel matrix, and its diagonal, which is NaN for bad data."""
+    finite = 0 * x.sum(1) + 1
     if kernel is None:
-        return lambda columns: lambda rows: x[rows][:, columns], jnp.diagonal(x) + 0 * x.sum(1)
+        index = jnp.arange(len(x))
+        return _rows_of(lambda a, b: x[a[:, None], b[None, :]], index), jnp.diagonal(x) * finite
     if isinstance(kernel, CosineKernel):
         x = unit_rows(x)
-        return _between_rows(lambda a, b: matmul(a, b.T), x), jnp.sign(jnp.abs(x).sum(1))
+        return _rows_of(lambda a, b: matmul(a, b.T), x), jnp.round((x * x).sum(1))
     if isinstance(kernel, DistanceKernel):
         scale, weights = kernel.parameters(x)
-        between = blocks_of_distances(x, kernel.metric, weights)
 
-        def similarity(columns: Array | slice) -> Callable[[Array], Array]:
-            to_columns = between(columns)
-            return lambda rows: kernel.profile(to_columns(rows) / scale)
+        def similarity(samples: Array | slice) -> Callable[[Array], Array]:
+            distances = distances_to(x[samples], kernel.metric, weights)
+            return lambda rows: kernel.profile(distances(rows) / scale)
 
-        return similarity, 1 + 0 * similarity(slice(None))(jnp.zeros(1, jnp.int32))[0]
-    own = functools.partial(call_kernel, kernel)
-    diagonal = jax.vmap(lambda row: own(row[None], row[None])[0, 0])(x).astype(x.dtype)
-    return _between_rows(lambda a, b: own(a, b).astype(x.dtype), x), diagonal
+        return similarity, finite + 0 * (scale if weights is None else scale + weights.sum())
+
+    def own(a: Array, b: Array) -> Array:
+        return call_kernel(kernel, a, b).astype(x.dtype)
+
+    return _rows_of(own, x), jax.vmap(lambda row: own(row[None], row[None])[0, 0])(x)
 
 
-def _between_rows(kernel: Callable[[Array, Array], Array], x: Array) -> Similarity:
-    def similarity(columns: Array | slice) -> Callable[[Array], Array]:
-        others = x[columns]
-        return lambda rows: kernel(x[rows], others)
+def _rows_of(kernel: Callable[[Array, Array], Array], x: Array) -> Similarity:
+    def similarity(samples: Array | slice) -> Callable[[Array], Array]:
+        points = x[samples]
+        return lambda rows: kernel(points[rows], points)
 
     return similarity

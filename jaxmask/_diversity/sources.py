@@ -21,7 +21,7 @@ def check_kernel(kernel: KernelLike) -> None:
         raise TypeError(f"`kernel` is a class. Pass an instance: `{kernel.__name__}()`.")
     if not (kernel == "precomputed" if named else callable(kernel)):
         raise (ValueError if named else TypeError)(
-            '`kernel` must be a kernel such as `InverseKernel()`, a function `(x, y) -> matrix` '
+            "`kernel` must be a kernel such as `InverseKernel()`, a function `(x, y) -> matrix` "
             f'or "precomputed", with the matrix passed as `x`; got {kernel!r:.60}.'
         )
 

@@ -6,12 +6,14 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.distances import unit_rows
 from jaxmask._core.entry import jitted
 from jaxmask._core.first_order import first_order_only
+from jaxmask._core.metrics import unit_rows
 from jaxmask._core.precision import matmul, nan_unless, safe_divide, safe_sqrt
+from jaxmask._core.sharding import vary_alike
+from jaxmask._diversity.gram import gram
 from jaxmask._diversity.kernels import CosineKernel, Kernel, with_device_leaves
-from jaxmask._diversity.samples import as_samples, as_tall, per_sample
+from jaxmask._diversity.samples import as_samples, per_sample
 from jaxmask._diversity.sources import KernelLike, as_kernel_matrix, resolve
 
 # An eigenvalue within this many roundings of zero, beside the largest, is taken for zero.
@@ -70,9 +72,9 @@ def _vendi(
         return jnp.zeros((), x.dtype)
     weights = safe_divide(nan_unless(weights >= 0, weights), lax.stop_gradient(weights.max()))
     root = safe_sqrt(weights)[:, None]
-    if isinstance(kernel, CosineKernel):
-        tall = as_tall(unit_rows(x) * root)
-        matrix = matmul(tall.T, tall)
+    if isinstance(kernel, CosineKernel) and len(x) > x.shape[1]:
+        # The smaller of the two Gram matrices has the same nonzero eigenvalues.
+        matrix = gram(unit_rows, *vary_alike(x, root))
     else:
         matrix = root * (x if kernel is None else kernel.matrix(x, None)) * root.T
     values = _eigenvalues(matrix)
@@ -105,7 +107,9 @@ def _effective_number(values: Array, order: Array) -> Array:
     """`exp` of the Rényi entropy of ascending eigenvalues, with those that are noise left out."""
     eps = jnp.finfo(values.dtype).eps
     values = safe_divide(values, lax.stop_gradient(values[-1]))
-    real = ~(values <= _NOISE * eps)
+    # Orders below 1 magnify small shares, so they allow for the worst that the solver does.
+    noise = _NOISE * eps * jnp.where(order < 1, max(1.0, len(values) ** 0.5 / 2), 1.0)
+    real = ~(values <= noise)
     # A zero eigenvalue that grew would still take its share from the others.
     total = jnp.where(real, values, values - lax.stop_gradient(values)).sum()
     share = jnp.where(real, safe_divide(values, total), 0)
