@@ -22,7 +22,8 @@ WORKING_SIZE = 2.0**20
 def working_unit(x: Array, y: Array | None = None) -> Array:
     """The power of two in which the points have the working size."""
     sizes = [jnp.abs(points) for points in (x, y) if points is not None]
-    largest = [jnp.where(size < jnp.inf, size, 0).max(initial=0) for size in sizes]
+    floor = jnp.finfo(x.dtype).tiny * WORKING_SIZE**2  # keeps `WORKING_SIZE / unit` finite
+    largest = [jnp.where(size < jnp.inf, size, 0).max(initial=floor) for size in sizes]
     return power_of_two_below(functools.reduce(jnp.maximum, largest)) / WORKING_SIZE
 
 

@@ -115,8 +115,9 @@ def _normalised(
         jitter = jnp.where(kept, jitter, 1)  # a masked sample is a row of the identity
     unit = power_of_two_below(jnp.maximum(jnp.abs(quality), jnp.sqrt(jitter)))
     dead = (quality == 0) & (jitter == 0)
-    unit = jnp.where(dead, 1, unit)
-    quality, jitter = quality / unit, jitter / unit / unit
+    limit = jnp.finfo(x.dtype).tiny ** 0.5  # so that the unit has a square
+    unit = jnp.where(dead, 1, jnp.clip(unit, limit, 1 / limit))
+    quality, jitter = quality / unit, jitter * (1 / (unit * unit))
     squared = jnp.where(dead, 1, quality * quality + jitter)
     log_factor = jnp.sum(jnp.log(squared) + 2 * jnp.log(unit))
     return quality / jnp.sqrt(squared), jitter / squared, log_factor

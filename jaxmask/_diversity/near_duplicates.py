@@ -63,8 +63,9 @@ class Family(NamedTuple):
 
 
 def any_close(geometry: Geometry) -> Array:
+    """Whether any rows are close, or any points equal though jitter keeps their rows apart."""
     gaps = _gaps(geometry)
-    return jnp.logical_or(*any_of(gaps < _CLOSE, gaps == 0))
+    return jnp.logical_or(*any_of(gaps < _CLOSE, (gaps < jnp.inf) & (geometry.unscaled == 0)))
 
 
 def conditioned(geometry: Geometry) -> Float[Array, "n n"]:
@@ -133,7 +134,7 @@ def find_parents(geometry: Geometry) -> Family:
         parent=parent,
         gap=jnp.where(close, gap, jnp.inf),
         ratio=jnp.where(close, safe_divide(geometry.gain, geometry.gain[parent]), 0),
-        is_copy=close & (geometry.unscaled[index, parent] == 0),
+        is_copy=(gap < jnp.inf) & (geometry.unscaled[index, parent] == 0),
     )
 
 

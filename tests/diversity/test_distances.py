@@ -66,6 +66,17 @@ def test_squares_neither_overflow_nor_underflow(size):
     assert_close(jm.pairwise_distances(x + size, metric="cosine")[0, 1], 1 - 9 / 82**0.5, 1e-4)
 
 
+@pytest.mark.parametrize("size", [1e-16, 1e16])
+def test_squared_distances_and_their_weights_at_any_scale(size):
+    x = (rng.normal(size=(40, 30)) * size).astype(np.float32)
+
+    def first(weights):
+        return jm.pairwise_distances(x, metric="sqeuclidean", feature_weights=weights)[0, 1]
+
+    squares = np.square(x[0].astype(float) - x[1])
+    assert_close(jax.value_and_grad(first)(jnp.ones(30)), (squares.sum(), squares))
+
+
 @pytest.mark.parametrize("gap", [1e-1, 2e-2, 1e-6])
 def test_gradient_of_a_close_pair_is_its_direction(gap):
     x = reference.collapsed("pairs", gap, 64, 32)

@@ -73,6 +73,12 @@ def test_any_scale(size):
     assert_accurate(x, jm.InverseKernel(scale=size))
 
 
+@pytest.mark.parametrize("size", [1e-14, 1e14])
+def test_squared_distances_at_any_scale(size):
+    x = reference.collapsed("pairs", 1e-2) * np.float32(size)
+    assert_accurate(x, jm.InverseKernel("sqeuclidean", size**2))
+
+
 def test_beyond_float64_against_mpmath():
     x = np.array([[0, 0], [3e-20, -4e-20], [1e-11, 2e-11], [1, 2]], np.float32)
 

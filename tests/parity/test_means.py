@@ -18,4 +18,4 @@ def test_sum_over_the_number_of_nonzero_losses(dtype):
 def test_torch_tensors_are_taken_as_they_are():
     losses = torch.tensor([0.0, 2.0, 4.0, 9.0])
     assert jm.nonzero_mean(losses, where=losses < 9) == 3
-    assert jm.nonzero_mean(losses.bfloat16(), where=(losses < 9).long()) == 3
+    assert jm.nonzero_mean(losses.half(), where=(losses < 9).long()) == 3
