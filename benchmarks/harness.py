@@ -117,7 +117,8 @@ def torch_grad(
     def step(*tensors: Any) -> Any:
         wanted = [tensors[place].requires_grad_() for place in argnums]
         value = loss(*tensors)
-        return value, torch.autograd.grad(value, wanted)
+        # A sum's gradient is a view of one number until something, as `.grad` would, stores it.
+        return value, [each.contiguous() for each in torch.autograd.grad(value, wanted)]
 
     return torch_call(step, *args)
 

@@ -29,9 +29,13 @@ def working_unit(x: Array, y: Array | None = None) -> Array:
 
 def unit_rows(x: Float[Array, "n d"], weights: Array | None = None) -> Float[Array, "n d"]:
     """Each row divided by its length. A row of zeros stays zero, with a zero gradient."""
-    x = x * (1 / power_of_two_below(jnp.abs(x).max(1, keepdims=True, initial=0)))
-    length = safe_sqrt(weighted(x * x, weights).sum(1, keepdims=True))
-    return x * safe_divide(jnp.ones_like(length), length)
+    return x * inverse_lengths(x, weights)
+
+
+def inverse_lengths(x: Float[Array, "n d"], weights: Array | None = None) -> Float[Array, "n 1"]:
+    shrink = 1 / power_of_two_below(jnp.abs(x).max(1, keepdims=True, initial=0))
+    length = safe_sqrt(weighted(jnp.square(x * shrink), weights).sum(1, keepdims=True))
+    return safe_divide(jnp.ones_like(length), length) * shrink
 
 
 def from_chords(squared_chords: Array, x: Array, y: Array) -> Array:

@@ -8,10 +8,9 @@ from jaxtyping import Float
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.entry import jitted
 from jaxmask._core.first_order import first_order_only
-from jaxmask._core.metrics import unit_rows
 from jaxmask._core.precision import matmul, nan_unless, safe_divide, safe_sqrt
 from jaxmask._core.sharding import vary_alike
-from jaxmask._diversity.gram import gram
+from jaxmask._diversity.gram import direction_gram
 from jaxmask._diversity.kernels import CosineKernel, Kernel, with_device_leaves
 from jaxmask._diversity.samples import as_samples, per_sample
 from jaxmask._diversity.sources import KernelLike, as_kernel_matrix, resolve
@@ -74,7 +73,7 @@ def _vendi(
     root = safe_sqrt(weights)[:, None]
     if isinstance(kernel, CosineKernel) and len(x) > x.shape[1]:
         # The smaller of the two Gram matrices has the same nonzero eigenvalues.
-        matrix = gram(unit_rows, *vary_alike(x, root))
+        matrix = direction_gram(*vary_alike(x, root))
     else:
         matrix = root * (x if kernel is None else kernel.matrix(x, None)) * root.T
     values = _eigenvalues(matrix)

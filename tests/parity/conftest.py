@@ -5,9 +5,11 @@ import jax
 import numpy as np
 import pytest
 
-# CI sets the variable, so that a missing torch fails the run instead of skipping these tests.
-if not os.environ.get("JAXMASK_REQUIRE_PARITY") and importlib.util.find_spec("torch") is None:
-    collect_ignore_glob = ["test_*.py"]
+PEERS = ("torch", "dice_ml", "dit", "kornia", "pytorch_metric_learning", "pyversity", "vendi_score")
+
+# CI sets the variable, so that a missing peer fails the run instead of skipping these tests.
+if not os.environ.get("JAXMASK_REQUIRE_PARITY") and not all(map(importlib.util.find_spec, PEERS)):
+    pytest.skip("the parity tests need the `parity` extra", allow_module_level=True)
 
 
 @pytest.fixture(params=[np.float32, np.float64])
