@@ -70,8 +70,11 @@ def plain_huber(prediction, target, where):
     return jnp.where(where, losses, 0).sum() / where.sum()
 
 
+masked_huber = jm.masked_loss(optax.huber_loss)
+
+
 def our_huber(prediction, target, where):
-    return jm.masked_loss(optax.huber_loss)(prediction, target, where=where)
+    return masked_huber(prediction, target, where=where)
 
 
 our_contrastive = functools.partial(jm.contrastive_loss, neg_margin=NEG_MARGIN)

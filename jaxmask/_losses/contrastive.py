@@ -78,8 +78,9 @@ def _forward(
         jax.nn.relu(distances - pos_margin),
         jnp.where(pairs.negative(), -jax.nn.relu(neg_margin - distances), distances),
     )
-    # Two spellings of a hinge: if they shared the zeros, XLA would write those to memory.
-    pull, push = jnp.maximum(excess, 0).sum(), (jnp.abs(excess) - excess).sum() / 2
+    # The positive and negative parts, spelt so as to share no term that XLA would write to memory.
+    pull = (jnp.maximum(excess, -excess) + excess).sum() / 2
+    push = (jnp.abs(excess) - excess).sum() / 2
     pulled, pushed = (each.sum(dtype=excess.dtype) for each in count_by_row(excess > 0, excess < 0))
     return (pull, push, pulled, pushed), (excess, pulled, pushed)
 

@@ -1,7 +1,7 @@
 """In how many active triplets each pair stands, counted without forming the triplets.
 
-A triplet (a, p, n) is active if `d[a, n] < d[a, p] + margin`. The tally of a pair is the number of
-active triplets in which it is (a, p), or minus the number in which it is (a, n).
+A triplet (a, p, n) is active if `d[a, n]` is below `d[a, p] + margin`, the reach of `p`. The tally
+of a pair is the number of active triplets in which it is (a, p), or minus the number as (a, n).
 """
 
 import functools
@@ -9,16 +9,21 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float
 
 from jaxmask._core.sharding import by_platform, vary_alike
 from jaxmask._losses.pairs import Pairs, count_by_row
 
 # On a CPU, a block of this many distances and its tallies stay in cache from pass to pass.
 _BLOCK_ENTRIES = 2**20
+# Enough comparisons per pass that arithmetic bounds it, and not memory.
 _RANKS_PER_PASS = 16
 
 
-def tallies(distances: Array, margin: Array, pairs: Pairs) -> Array:
+def tallies(
+    distances: Float[Array, "anchors samples"], margin: Array, pairs: Pairs
+) -> Float[Array, "anchors samples"]:
+    """Each pair's tally, which is a constant to every derivative."""
     if not distances.size:
         return jnp.zeros_like(distances)
     distances, margin = lax.stop_gradient((distances, margin))
@@ -96,12 +101,9 @@ def _compare_block(
         exists = (ranks < size[:, None]) & (positives != pairs.anchors[:, None])
         reach = jnp.where(exists, _reach(distances[rows, positives], margin), -jnp.inf)
         active = [to_negatives < each[:, None] for each in reach.T]
-        per_negative = sum(each.astype(jnp.int32) for each in active)
-        per_positive = jnp.stack(count_by_row(*active), 1)
-        tally -= jnp.asarray(per_negative, tally.dtype)
-        return done + _RANKS_PER_PASS, tally.at[rows, positives].add(
-            per_positive.astype(tally.dtype)
-        )
+        per_negative = jnp.asarray(sum(each.astype(jnp.int32) for each in active), tally.dtype)
+        per_positive = jnp.stack(count_by_row(*active), 1).astype(tally.dtype)
+        return done + _RANKS_PER_PASS, (tally - per_negative).at[rows, positives].add(per_positive)
 
     first = vary_alike(jnp.zeros((), size.dtype), jnp.zeros_like(distances), pairs)[:2]
     largest = size.max()

@@ -23,7 +23,8 @@ def masked_loss(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Args:
         fn: Maps arrays to one loss per example, each from that example alone. It may reduce
-            trailing axes, take integers and close over parameters. It must be traceable.
+            trailing axes, take integers and close over parameters. As with `jax.jit`, the
+            returned function traces it once per shape.
 
     Returns:
         `loss(*arrays, where, **options)`, with the options of `masked_mean`. `where` has the rank
@@ -39,10 +40,14 @@ def masked_loss(fn: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(fn):
         raise TypeError(f"`fn` must be a function such as `optax.huber_loss`, got {fn!r:.60}.")
 
+    # Traces are cached by function, and `fn` may be a module that is mutable or has no hash.
+    def per_example(*arrays: Array) -> Any:
+        return fn(*arrays)
+
     def loss(*arrays: ArrayLike, where: ArrayLike | None, **options: Any) -> Any:
         filled, anything_kept = _fill(arrays, where, options.get("axis_name"))
         # `fn` is left unjitted, or each new lambda or `functools.partial` would be compiled anew.
-        pure, parameters = jax.closure_convert(fn, *filled)
+        pure, parameters = jax.closure_convert(per_example, *filled)
         losses = pure(*filled, *(_trainable_if(anything_kept, each) for each in parameters))
         if where is not None and jnp.ndim(losses) < np.ndim(where):
             raise ValueError(

@@ -47,6 +47,16 @@ def test_uneven_and_empty_shards_over_two_mesh_axes(loss, definition, schedule):
     )
 
 
+def test_anchors_in_several_blocks_on_each_device(monkeypatch, x64):
+    monkeypatch.setattr("jaxmask._losses.counting._BLOCK_ENTRIES", 200)
+    x, labels = reference.batch(52, 3, 3)
+    where = np.arange(52) % 5 > 0
+    (value, _), gradient = reference.triplet(x, labels, where)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        step = jax.jit(jax.value_and_grad(spread(jm.triplet_loss, make_mesh())))
+        assert_close(step(np.float64(x), labels, where), (value, gradient), 1e-13)
+
+
 def test_counts_cover_all_devices():
     x, labels, where = uneven_batch()
 

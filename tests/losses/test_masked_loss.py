@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +62,19 @@ def test_no_nan_arises_on_the_way(where):
     with jax.debug_nans():
         gradient = jax.grad(loss)(jnp.array([0.0, 0.5]), jnp.array([1.0, 0.25]), where=where)
     assert gradient[0] == 0
+
+
+def test_a_module_as_the_loss():
+    class Scaled(eqx.Module):
+        scale: jax.Array
+
+        def __call__(self, x):
+            return self.scale * jnp.log(x)
+
+    def loss(module):
+        return jm.masked_loss(module)([np.e, -1.0], where=[True, False])
+
+    assert_close(jax.value_and_grad(loss)(Scaled(jnp.array(3.0))), (3, 1))
 
 
 def test_masks_and_arrays_broadcast_and_options_reach_the_mean():

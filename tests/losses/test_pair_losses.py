@@ -63,6 +63,14 @@ def test_large_distances_do_not_swallow_the_margin(schedule):
     assert_close(jm.triplet_loss(corners, labels, return_count=True), (0.2, 36), 1e-7)
 
 
+def test_vmap_over_labels_and_margins():
+    x, labels = batch(41, 6, 4)
+    labels, margins = np.stack([labels, np.arange(41) // 30, np.arange(41)]), np.array([0.1, 1, 2])
+    result = jax.vmap(lambda labels, margin: triplet(x, labels, margin=margin))(labels, margins)
+    expected = [reference.triplet(x, y, margin=m) for y, m in zip(labels, margins, strict=True)]
+    assert_close(result, jax.tree.map(lambda *leaves: np.stack(leaves), *expected))
+
+
 def test_a_collapsed_batch_costs_the_margin():
     (loss, active), gradient = triplet(np.ones((41, 6), np.float32), np.arange(41) % 2)
     assert_close((loss, active), (0.2, jm.count_triplets(np.arange(41) % 2)))

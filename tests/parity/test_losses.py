@@ -1,7 +1,8 @@
-"""The pair losses against pytorch-metric-learning, and `cross_entropy` against PyTorch."""
+"""The pair losses against pytorch-metric-learning, and the other losses against PyTorch."""
 
 import jax
 import numpy as np
+import optax
 import pytest
 import torch
 from pytorch_metric_learning import distances, losses
@@ -80,6 +81,24 @@ def test_cross_entropy(smoothing, dtype):
         lambda x, y: functional.cross_entropy(x.movedim(-1, 1), y, label_smoothing=smoothing),
         *sequences(dtype),
     )
+
+
+def test_cross_entropy_without_reduction(dtype):
+    assert_same(
+        lambda x, y: (jm.cross_entropy(x, y, reduce_axis=()) ** 2).sum(),
+        lambda x, y: (functional.cross_entropy(x.movedim(-1, 1), y, reduction="none") ** 2).sum(),
+        *sequences(dtype),
+    )
+
+
+def test_masked_loss(dtype):
+    def ours(x, y):
+        return jm.masked_loss(optax.huber_loss)(x[..., 0], y.astype(x.dtype), where=y >= 0)
+
+    def theirs(x, y):
+        return functional.huber_loss(x[..., 0][y >= 0], y[y >= 0].to(x.dtype))
+
+    assert_same(ours, theirs, *sequences(dtype))
 
 
 def test_cross_entropy_with_class_weights(dtype):
