@@ -37,8 +37,7 @@ def source_and_matrices(source: ArrayLike, **matrices: ArrayLike) -> list[Array]
 
 def is_distribution(probabilities: Array) -> Array:
     """Whether the last axis holds probabilities that sum to 1."""
-    total = jnp.where(probabilities < 0, jnp.inf, probabilities).sum(-1)
-    return jnp.abs(total - 1) <= _SUM_TOLERANCE
+    return (probabilities.min(-1) >= 0) & (jnp.abs(probabilities.sum(-1) - 1) <= _SUM_TOLERANCE)
 
 
 def is_source_and_channel(source: Array, channel: Array) -> Array:

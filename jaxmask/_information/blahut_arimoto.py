@@ -72,9 +72,9 @@ def _iterate(problem: Problem, tol: Array, max_steps: Array) -> Point:
         return _State(best, trial.tilt, output, velocity, since_restart, state.steps + 1)
 
     def unfinished(state: _State) -> Array:
-        return (state.best.duality_gap > _enough(state.best.rounding, tol)) & (
-            state.steps < max_steps
-        )
+        # Not `~has_converged`, which a NaN would keep true.
+        too_wide = state.best.duality_gap > _enough(state.best.rounding, tol)
+        return too_wide & (state.steps < max_steps)
 
     zero, uniform = jnp.zeros((), dtype), jnp.full(outputs, 1 / outputs, dtype)
     nothing_yet = Point(uniform, zero, zero, zero + jnp.inf, zero)
@@ -98,21 +98,20 @@ def _bound_rate(source: Source, output: Array, trial: Trial, tol: Array) -> tupl
     any positive `Z`, Blahut showed that `R >= -beta - E[log Z] - log(max(growth))`.
     """
     eps = jnp.finfo(output.dtype).eps
-    surprise = -matmul(source, jnp.log(trial.partition))
-    rounding = eps * (1 + 2 * surprise)
+    surprise = -(source * jnp.log(trial.partition)).sum()
+    # The rate is a difference of terms as large as `surprise`, and `growth` is a running sum.
+    rounding = eps * (1 + 2 * surprise + math.sqrt(source.size) / 4)
     growth = matmul(source / trial.partition, trial.tilt.kernel)
-    gain = matmul(output, growth * jnp.log(jnp.maximum(growth, eps)))
+    # The second term sums to zero, and takes the rounding error of `growth` with it.
+    gain = matmul(output, growth * jnp.log(jnp.maximum(growth, eps)) - (growth - 1))
 
     # Rare outputs settle last and hardly matter. A little extra mass on every output stops them
-    # from spoiling the lower bound, which saves a Gaussian source nine steps in ten.
+    # from spoiling the lower bound, which saves a Gaussian source most of its steps.
     extra = 0.6 * _enough(rounding, tol) * trial.tilt.row_means
     padded_growth = matmul(source / (trial.partition + extra), trial.tilt.kernel)
     padded = jnp.log(padded_growth.max()) + matmul(source / trial.partition, extra)
 
-    unspent = jnp.abs(1 - trial.distortion)
-    gap = (
-        jnp.maximum(jnp.minimum(jnp.log(growth.max()), padded) - gain, 0)
-        + trial.tilt.beta * unspent
-    )
-    rate = jnp.maximum(surprise - trial.tilt.beta - gain, 0)
-    return Point(output, trial.tilt.beta, rate, gap, rounding), growth
+    beta, unspent = trial.tilt.beta, jnp.abs(1 - trial.distortion)
+    below = jnp.maximum(jnp.minimum(jnp.log(growth.max()), padded) - gain, 0)
+    rate = jnp.maximum(surprise - beta - gain, 0)
+    return Point(output, beta, rate, below + beta * unspent, rounding), growth

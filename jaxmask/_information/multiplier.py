@@ -60,7 +60,7 @@ class Trial(NamedTuple):
     distortion: Array
     low: Array
     high: Array
-    count: Array
+    tries: Array
 
 
 def meet_limit(problem: Problem, output: Array, guess: Tilt, window: Array) -> Trial:
@@ -68,17 +68,17 @@ def meet_limit(problem: Problem, output: Array, guess: Tilt, window: Array) -> T
     info = jnp.finfo(output.dtype)
     window = jnp.maximum(window, 2 * info.eps)
 
-    def attempt(tilt: Tilt, low: Array, high: Array, count: Array) -> Trial:
+    def attempt(tilt: Tilt, low: Array, high: Array, tries: Array) -> Trial:
         partition = matmul(tilt.kernel, output)
         by_symbol = matmul(tilt.weighted, output) / partition
-        total = matmul(problem.source, by_symbol)
+        total = (problem.source * by_symbol).sum()
         low, high = jnp.where(total > 1, tilt.beta, low), jnp.where(total > 1, high, tilt.beta)
-        return Trial(tilt, partition, by_symbol, total, low, high, count + 1)
+        return Trial(tilt, partition, by_symbol, total, low, high, tries + 1)
 
     def misses(trial: Trial) -> Array:
         can_lower = (trial.tilt.beta > 0) & (trial.high - trial.low > 2 * info.eps * trial.high)
         wasteful = (trial.distortion < 1 - window) & can_lower
-        return ((trial.distortion > 1) | wasteful) & (trial.count < _MAX_TRIALS)
+        return ((trial.distortion > 1) | wasteful) & (trial.tries < _MAX_TRIALS)
 
     def improve(trial: Trial) -> Trial:
         beta, low, high = trial.tilt.beta, trial.low, trial.high
@@ -90,7 +90,7 @@ def meet_limit(problem: Problem, output: Array, guess: Tilt, window: Array) -> T
         newton = jnp.maximum(beta + jnp.sign(miss) * jnp.maximum(abs(move), info.eps * beta), 0)
         trusted = (low < newton) & (newton < high) & (trial.distortion > 0)
         middle = jnp.where(low < 0, 0, jnp.sqrt(jnp.maximum(low, info.tiny)) * jnp.sqrt(high))
-        return attempt(problem.tilt(jnp.where(trusted, newton, middle)), low, high, trial.count)
+        return attempt(problem.tilt(jnp.where(trusted, newton, middle)), low, high, trial.tries)
 
     # At the right `beta`, the dual `-beta - E[log Z]` is at least its value at 0. So `beta` is at
     # most `-log(min(output))`.

@@ -79,7 +79,7 @@ def solve_rate_distortion(
     infeasible = point.rate == jnp.inf
     rate = jnp.where(infeasible, jnp.inf, jnp.where(infeasible, 0, point.rate) * unit)
     floats = (rate, point.distortion, point.channel, point.slope * unit, point.gap * unit)
-    return RateDistortion(*(nan_unless(valid, each) for each in floats), point.converged & valid)
+    return RateDistortion._make([*(nan_unless(valid, x) for x in floats), point.converged & valid])
 
 
 @jax.custom_vjp
@@ -127,17 +127,19 @@ def _solution(
     channel = jnp.where(at_right_end, constant[None], weights / partition[:, None])
 
     price = jnp.where(at_left_end | at_right_end, 0, point.beta / scale)
+    room = jnp.where((price > 0) & (least < jnp.inf), limit - least, 0)
+    # Where the curve is steep, the rounding of `slack` moves the rate more than anything else.
+    gap = point.duality_gap + point.rounding + price * info.eps * mean(jnp.abs(room))
     exact = at_right_end | ~feasible
     solution = RateDistortion(
         rate=jnp.where(feasible, point.rate, jnp.inf),
         distortion=mean(distortion_by_symbol(source, channel, distortion)),
         channel=channel,
         slope=jnp.where(at_left_end & ~at_right_end, -jnp.inf, 0 - price),
-        gap=jnp.where(exact, 0, point.duality_gap + point.rounding),
+        gap=jnp.where(exact, 0, gap),
         converged=exact | has_converged(point, tol),
     )
     # These differentiate the dual, `-sum(p * (log Z + price * (D - least)))`.
-    room = jnp.where((price > 0) & (least < jnp.inf), limit - least, 0)
     d_source = jnp.where(exact, 0, -jnp.log(partition) - price * room)
     return solution, (d_source, price * source[:, None] * channel, -price)
 

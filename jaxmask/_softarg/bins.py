@@ -10,8 +10,9 @@ from jaxmask._core.checks import as_float
 from jaxmask._core.sharding import by_platform
 from jaxmask._softarg.reductions import Arrays, lowest
 
-# Up to this k, a CPU finds the best bins sooner one by one than by `lax.top_k`.
-_FEW = 32
+# Up to this k, the best bins are found one by one. `lax.top_k` needs the bins transposed to the
+# last axis, is slow on a CPU, and gathers a sharded batch.
+_FEW, _FEW_ON_CPU = 8, 32
 
 # The flat index of the window's centre, and the cost and flat index of the last of the best k.
 Cut = tuple[Array | None, Arrays | None]
@@ -42,18 +43,19 @@ class Bins:
         if where is not None:
             costs = jnp.where(where, costs, jnp.inf)
         centre, last = cut
-        if centre is not None:
+        if centre is not None and self.window is not None:
             # A NaN might have been the best bin, so it shows wherever it lies.
-            costs = jnp.where(self._in_window(costs, centre) | jnp.isnan(costs), costs, jnp.inf)
+            kept = self._within(self.window, centre, costs) | jnp.isnan(costs)
+            costs = jnp.where(kept, costs, jnp.inf)
         if last is not None:
             costs = jnp.where(self._ranks_after(costs, last), jnp.inf, costs)
         return costs
 
-    def _in_window(self, costs: Array, centre: Array) -> Array:
+    def _within(self, radius: int, centre: Array, costs: Array) -> Array:
         inside = jnp.array(True)
         for axis in sorted(self.axes, reverse=True):
             centre, coordinate = jnp.divmod(centre, max(costs.shape[axis], 1))
-            inside &= jnp.abs(index_along(costs, axis) - coordinate) <= self.window
+            inside &= jnp.abs(index_along(costs, axis) - coordinate) <= radius
         return inside
 
     def _ranks_after(self, costs: Array, bin: Arrays) -> Array:
@@ -82,7 +84,9 @@ class Bins:
             return jnp.expand_dims(-scores[..., -1], axes), jnp.expand_dims(indices[..., -1], axes)
 
         return by_platform(
-            lax.stop_gradient(costs), cpu=one_by_one if k <= _FEW else by_top_k, default=by_top_k
+            lax.stop_gradient(costs),
+            cpu=one_by_one if k <= _FEW_ON_CPU else by_top_k,
+            default=one_by_one if k <= _FEW else by_top_k,
         )
 
     def _flat_index(self, values: Array) -> Array:

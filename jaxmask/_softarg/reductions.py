@@ -66,7 +66,8 @@ def _reduce(
         before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
         lanes = _LANES if math.prod(after) == 1 else 1
         width = lanes * math.ceil(size / (_GROUP * lanes))
-        if size <= _GROUP or size < 2 * width or arrays[0].size <= _TINY:
+        is_tiny = size <= _GROUP**2 and arrays[0].size <= _TINY
+        if size <= _GROUP or size < 2 * width or is_tiny:
             return at_once(arrays, (axis,))
         group, left = divmod(size, width)
         stacked = tuple(

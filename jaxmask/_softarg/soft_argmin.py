@@ -124,7 +124,7 @@ def _locate(
         raise ValueError(f"`axis={axis}` names no axis of `{name}`. Name the axis of the bins.")
     joint = axis is None or isinstance(axis, Sequence)
     temperature = _as_temperature(temperature, working, bins.axes)
-    operands = vary_alike(
+    operands: tuple[Any, ...] = vary_alike(
         values,
         temperature,
         _as_positions(positions, working, bins.axes, joint),
@@ -143,8 +143,12 @@ def _as_temperature(value: ArrayLike, costs: Array, axes: tuple[int, ...]) -> Ar
     temperature = as_float("temperature", value, costs.dtype)
     if temperature.ndim == 0:
         return temperature.reshape((1,) * costs.ndim)
-    per_result = tuple(1 if axis in axes else size for axis, size in enumerate(costs.shape))
-    check_broadcasts("temperature", temperature, per_result)
+    check_broadcasts("temperature", temperature, costs.shape)
+    if any(temperature.shape[axis] != 1 for axis in axes):
+        raise ValueError(
+            f"`temperature` has shape {temperature.shape}, but there is only one per result. "
+            "Give it size 1 along `axis`."
+        )
     return temperature
 
 
