@@ -1,5 +1,6 @@
 """The pairs of a labelled batch, and their distances, on one device or spread over several."""
 
+import functools
 import operator
 from typing import NamedTuple
 
@@ -49,8 +50,8 @@ def pairs_of(labels: ArrayLike, where: ArrayLike | None, axis_name: AxisName) ->
     if axis_name is None:
         return Pairs(labels, kept, anchors)
     anchors += len(labels) * lax.axis_index(axis_name)
-    labels, kept = lax.all_gather((labels, kept), axis_name, tiled=True)
-    return Pairs(labels, kept, anchors)
+    gather = functools.partial(lax.all_gather, axis_name=axis_name, tiled=True)
+    return Pairs(gather(labels), gather(kept), anchors)
 
 
 def pair_distances(

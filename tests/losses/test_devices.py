@@ -68,9 +68,7 @@ def test_counts_cover_all_devices():
     assert_close(jax.jit(spread(counts, make_mesh()))(x, labels, where), expected, 0)
 
 
-@pytest.mark.parametrize("loss", [jm.triplet_loss, jm.contrastive_loss])
-@pytest.mark.parametrize("style", ["axis_name", "sharded jit"])
-def test_each_device_holds_only_its_own_rows_of_pairs(loss, style, accelerator_schedule):
+def test_each_device_holds_only_its_own_rows_of_pairs(accelerator_schedule):
     n, mesh = 4096, make_mesh()
 
     def memory(fn, sharding=None):
@@ -78,11 +76,13 @@ def test_each_device_holds_only_its_own_rows_of_pairs(loss, style, accelerator_s
         arrays = [jax.ShapeDtypeStruct(*each, sharding=sharding) for each in shapes]
         return temporary_bytes(jax.value_and_grad(fn), *arrays)
 
-    def whole(x, labels, where):
-        return loss(x, labels, where=where)
+    def both(x, labels, where, **options):
+        losses = jm.triplet_loss, jm.contrastive_loss
+        return sum(loss(x, labels, where=where, **options) for loss in losses)
 
-    fn = spread(loss, mesh) if style == "axis_name" else whole
-    assert memory(fn, NamedSharding(mesh, P("data"))) < 0.35 * memory(whole)
+    one_device, sharding = memory(both), NamedSharding(mesh, P("data"))
+    assert memory(spread(both, mesh), sharding) < 0.35 * one_device
+    assert memory(both, sharding) < 0.35 * one_device
 
 
 @pytest.mark.parametrize("spec", [P("data"), P(None, "data")], ids=["tokens", "classes"])

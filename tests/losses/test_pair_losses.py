@@ -13,17 +13,20 @@ from tests.helpers import assert_close, assert_finite, temporary_bytes
 from tests.losses import reference
 from tests.losses.reference import batch
 
-METRICS = ["euclidean", "sqeuclidean", "manhattan", "cosine"]
 both_losses = pytest.mark.parametrize("loss", [jm.triplet_loss, jm.contrastive_loss])
-triplet = jax.value_and_grad(functools.partial(jm.triplet_loss, return_count=True), has_aux=True)
-contrastive = jax.value_and_grad(jm.contrastive_loss)
+# Most tests use 41 samples of 6 features and these defaults, so that they share a compilation.
+ALL = np.ones(41, bool)
+triplet = jax.value_and_grad(
+    functools.partial(jm.triplet_loss, where=ALL, margin=0.2, return_count=True), has_aux=True
+)
+contrastive = jax.value_and_grad(functools.partial(jm.contrastive_loss, where=ALL))
 
 
-@pytest.mark.parametrize("metric", METRICS)
-def test_every_metric_matches_the_definitions(metric):
+@pytest.mark.parametrize("metric", ["sqeuclidean", "manhattan", "cosine"])
+def test_the_other_metrics(metric):
     x, labels = batch(41, 6, 4)
     assert_close(triplet(x, labels, metric=metric), reference.triplet(x, labels, metric=metric))
-    typical = float(np.median(reference.distances(x, metric))) * 1.001
+    typical = {"sqeuclidean": 10.0, "manhattan": 6.0, "cosine": 1.0}[metric]
     margins = {"pos_margin": typical / 2, "neg_margin": typical, "metric": metric}
     (loss, _), gradient = reference.contrastive(x, labels, **margins)
     assert_close(contrastive(x, labels, **margins), (loss, gradient))
@@ -50,7 +53,8 @@ def test_any_labels_mask_scale_and_margin(schedule, seed, classes, kept, exponen
 
 def test_ties_and_duplicates_are_inactive_at_zero_and_have_finite_gradients(schedule):
     rng = np.random.default_rng(0)
-    x, labels = rng.integers(3, size=(41, 1)).astype(np.float32), rng.integers(3, size=41)
+    x, labels = np.zeros((41, 6), np.float32), rng.integers(3, size=41)
+    x[:, 0] = rng.integers(3, size=41)
     for margin in (0.0, 1.0):
         expected = reference.triplet(x, labels, margin=margin)
         assert_close(triplet(x, labels, margin=margin), expected)
@@ -168,7 +172,7 @@ def test_count_triplets_of_a_whole_data_set_and_of_nothing():
 def test_labels_of_any_integer_dtype(dtype):
     labels = np.array([1, 1, 0]).astype(dtype)
     assert jm.count_triplets(labels) == 2
-    assert jm.triplet_loss([[0.0], [2.0], [3.0]], labels, margin=0.5) == 1.5
+    assert jm.contrastive_loss([[0.0], [2.0], [2.25]], labels) == 2.75
 
 
 def test_wide_labels_are_refused_unless_they_fit():
@@ -196,8 +200,10 @@ def test_bad_input(loss, change, error, message):
         loss(**{"embeddings": np.ones((3, 2)), "labels": [0, 0, 1]} | change)
 
 
-@both_losses
-def test_memory_grows_with_the_pairs(loss, schedule):
+def test_memory_grows_with_the_pairs(schedule):
+    def both(x, labels):
+        return jm.triplet_loss(x, labels) + jm.contrastive_loss(x, labels)
+
     n = 8192
     shapes = jax.ShapeDtypeStruct((n, 128), jnp.float32), jax.ShapeDtypeStruct((n,), jnp.int32)
-    assert temporary_bytes(jax.value_and_grad(loss), *shapes) < 8 * n * n * 4
+    assert temporary_bytes(jax.value_and_grad(both), *shapes) < 8 * n * n * 4

@@ -20,6 +20,11 @@ DISTANCES = {
     "cosine": distances.CosineSimilarity(),
 }
 MARGINS = {"euclidean": (3, 5), "sqeuclidean": (9, 25), "manhattan": (9, 15), "cosine": (0.5, 1.1)}
+every_metric = pytest.mark.parametrize(
+    ("metric", "dtype"),
+    [*((metric, np.float32) for metric in DISTANCES), ("euclidean", np.float64)],
+    indirect=["dtype"],
+)
 
 
 def batch(dtype):
@@ -38,13 +43,13 @@ def assert_same(ours, theirs, x, labels):
     assert_close(result, expected, TOLERANCE[x.dtype.type])
 
 
-@pytest.mark.parametrize("metric", DISTANCES)
+@every_metric
 def test_triplet_loss(metric, dtype):
     theirs = losses.TripletMarginLoss(0.2, distance=DISTANCES[metric])
     assert_same(lambda *args: jm.triplet_loss(*args, metric=metric), theirs, *batch(dtype))
 
 
-@pytest.mark.parametrize("metric", DISTANCES)
+@every_metric
 def test_contrastive_loss(metric, dtype):
     near, far = MARGINS[metric]
     # For a similarity, pytorch-metric-learning's margins are similarities too.
@@ -56,11 +61,11 @@ def test_contrastive_loss(metric, dtype):
     )
 
 
-def test_the_default_triplet_margin_loss(dtype):
+def test_the_default_triplet_margin_loss():
     def ours(x, labels):
         return jm.triplet_loss(x / (x**2).sum(1, keepdims=True) ** 0.5, labels, margin=0.05)
 
-    assert_same(ours, losses.TripletMarginLoss(), *batch(dtype))
+    assert_same(ours, losses.TripletMarginLoss(), *batch(np.float32))
 
 
 def test_count_triplets_of_a_tensor():
