@@ -132,7 +132,8 @@ def measure(workload: Workload) -> Measurement:
         due = [name for name in contenders if once[name] < SLOW_SECONDS or turn % 5 == 0]
         for name in due:
             calls = max(1, int(ROUND_SECONDS / once[name]))
-            _time(contenders[name], calls // 2)  # wakes the cores and fills the caches
+            if once[name] < SLOW_SECONDS:  # wake the cores and fill the caches
+                _time(contenders[name], max(1, calls // 2))
             samples[name].append(_time(contenders[name], calls))
             if contenders[name].spins:
                 time.sleep(PAUSE_SECONDS)
@@ -145,7 +146,7 @@ def _time(contender: Contender, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         contender.run()
-    return (time.perf_counter() - start) / max(calls, 1)
+    return (time.perf_counter() - start) / calls
 
 
 def _check_agreement(workload: Workload, results: dict[str, Any]) -> None:

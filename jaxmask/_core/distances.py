@@ -85,7 +85,7 @@ def _measure(
     metric: Metric, y: Array, weights: Array | None, unit: Array
 ) -> Callable[[Array, Pairs], tuple[Array, Array | None]]:
     """A function from `x` to its distances, and to whether a backward matmul would cancel."""
-    centre = lax.stop_gradient(y.mean(0, keepdims=True))
+    centre = _centre(y)
 
     def centred(points: Array) -> tuple[Array, Array]:
         points = (points - centre) * (1 / unit)
@@ -162,7 +162,7 @@ def _backward(metric: Metric, symmetric: bool, saved: Any, cotangent: Array) -> 
         return 2 * pulled(a, a, pull) if symmetric else pulled(a, a, pull + pull.T), None
 
     def by_matmul() -> tuple[Array, Array | None]:
-        centre = lax.stop_gradient(b.mean(0, keepdims=True))
+        centre = _centre(b)
         of_x = pull.sum(1)[:, None] * (a - centre) - matmul(pull, b - centre)
         if symmetric:
             return 2 * of_x, None
@@ -179,6 +179,13 @@ def _backward(metric: Metric, symmetric: bool, saved: Any, cotangent: Array) -> 
 
 
 _distances.defvjp(_forward, _backward)
+
+
+def _centre(points: Array) -> Float[Array, "1 d"]:
+    """The mean, rounded once. XLA would fuse its division into some subtractions and not others."""
+    info = jnp.finfo(points.dtype)
+    mean = lax.stop_gradient(points).mean(0, keepdims=True)
+    return lax.reduce_precision(mean, info.nexp, info.nmant - 1)
 
 
 def _only(needed: Array | None, off_diagonal: bool) -> Pairs:

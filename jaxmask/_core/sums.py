@@ -51,7 +51,7 @@ def _sums_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
 def any_of(*flags: Array) -> tuple[Array, ...]:
     """`any()` of each of two or more different matrices, which are never written to memory."""
     if flags[0].size > _FEW_TERMS:
-        flags = tuple(count > 0 for count in _variadic_sum(list(flags), 1))
+        flags = tuple(count > 0 for count in variadic_sum(list(flags), 1))
     return tuple(each.any() for each in flags)
 
 
@@ -80,7 +80,7 @@ def _fused_sums(terms: tuple[Array, ...], axes: Axes) -> tuple[Array, ...]:
             )
             for term in merged
         ]
-        return _separate_sums(_variadic_sum(runs, start + 1), remaining)
+        return _separate_sums(variadic_sum(runs, start + 1), remaining)
 
     whole = length - length % run
     totals = sum_runs(0, whole, run)
@@ -89,8 +89,8 @@ def _fused_sums(terms: tuple[Array, ...], axes: Axes) -> tuple[Array, ...]:
     return totals
 
 
-def _variadic_sum(terms: list[Array], axis: int) -> tuple[Array, ...]:
-    # Counting in integers is twice as fast as in floats.
+def variadic_sum(terms: list[Array], axis: int) -> tuple[Array, ...]:
+    """One reduction of two or more terms. Flags are counted in int32, twice as fast as floats."""
     terms = [term.astype(jnp.int32) if term.dtype == bool else term for term in terms]
     zeros = [np.zeros((), term.dtype) for term in terms]
     return tuple(lax.reduce(terms, zeros, lambda a, b: list(map(operator.add, a, b)), (axis,)))

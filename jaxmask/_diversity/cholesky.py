@@ -1,5 +1,7 @@
 """The inverse and log determinant of a positive definite matrix, on each platform's schedule."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -8,15 +10,14 @@ from jaxtyping import Float
 from jaxmask._core.precision import matmul
 from jaxmask._core.sharding import by_platform
 
-_SMALLEST_LEAF = 64
-# Bounds the size of the program, and so the time to compile it.
-_MOST_LEAVES = 16
+_LEAF = 64
+# Below this many levels the recursion is a loop, so the program grows only with log(n).
+_UNROLLED_LEVELS = 2
 
 
 def invert(matrix: Float[Array, "n n"]) -> tuple[Array, Float[Array, "n n"]]:
     """`log det` and the inverse. They hold NaN if the matrix is not positive definite."""
-    leaf = max(_SMALLEST_LEAF, -(-len(matrix) // _MOST_LEAVES))
-    return by_platform(matrix, cpu=lambda matrix: _by_halves(matrix, leaf)[:2], default=_at_once)
+    return by_platform(matrix, cpu=_recursively, default=_at_once)
 
 
 def _at_once(matrix: Array) -> tuple[Array, Array]:
@@ -26,23 +27,43 @@ def _at_once(matrix: Array) -> tuple[Array, Array]:
     return _from_root(root)[:2]
 
 
-def _by_halves(matrix: Array, leaf: int) -> tuple[Array, Array, Array]:
-    """A recursion of matmuls, which on a CPU are several times faster than LAPACK's solves.
+def _recursively(matrix: Array) -> tuple[Array, Array]:
+    """A recursion of matmuls, which on a CPU are several times faster than LAPACK's solves."""
+    size = len(matrix)
+    leaves = 2 ** ((size - 1) // _LEAF).bit_length()
+    if spare := -size % leaves:
+        identity = jnp.eye(size + spare, dtype=matrix.dtype)
+        inside = jnp.arange(size + spare) < size
+        matrix = jnp.where(inside[:, None], jnp.pad(matrix, (0, spare)), identity)
+    log_det, inverse, _ = _by_halves(matrix, 0)
+    return log_det, inverse[:size, :size]
 
-    It also returns the upper triangular `root` with `root @ root.T` the inverse. Taking the Schur
-    complement through that is what keeps the recursion stable.
+
+def _by_halves(matrix: Array, level: int) -> tuple[Array, Array, Array]:
+    """`log det`, the inverse, and the upper triangular `root` with `root @ root.T` the inverse.
+
+    Taking the Schur complement through the root is what keeps the recursion stable.
     """
-    if len(matrix) <= leaf:
+    if len(matrix) <= _LEAF:
         return _from_root(_leaf_root(matrix))
     half = len(matrix) // 2
-    first_log_det, first_inverse, first_root = _by_halves(matrix[:half, :half], leaf)
-    below = matmul(matrix[half:, :half], first_root)
-    complement = matrix[half:, half:] - matmul(below, below.T)
-    last_log_det, last_inverse, last_root = _by_halves(complement, leaf)
+
+    def complement(root: Array) -> tuple[Array, Array]:
+        below = matmul(matrix[half:, :half], root)
+        return matrix[half:, half:] - matmul(below, below.T), below
+
+    def factor_half(state: tuple[Array, Array], is_first: Array) -> tuple[Any, Any]:
+        result = _by_halves(state[0], level + 1)
+        return lax.cond(is_first, lambda: complement(result[2]), lambda: state), result
+
+    state = matrix[:half, :half], matrix[half:, :half]
+    unroll = level < _UNROLLED_LEVELS
+    (_, below), halves = lax.scan(factor_half, state, jnp.array([True, False]), unroll=unroll)
+    log_dets, (first_inverse, last_inverse), (first_root, last_root) = halves
     solved = matmul(-first_root, below.T)
     across = matmul(solved, last_inverse)
     return (
-        first_log_det + last_log_det,
+        log_dets.sum(),
         jnp.block([[first_inverse + matmul(across, solved.T), across], [across.T, last_inverse]]),
         jnp.block([[first_root, matmul(solved, last_root)], [jnp.zeros_like(below), last_root]]),
     )

@@ -87,7 +87,8 @@ def _one_by_one(
 
     def with_best(progress: Progress) -> tuple[Progress, Array, Array]:
         gains = progress.gains()
-        return progress, gains.max(), lax.argmax(gains, 0, jnp.int32)
+        best = lax.argmax(gains, 0, jnp.int32)
+        return progress, gains[best], best
 
     def goes_on(state: tuple[Progress, Array, Array]) -> Array:
         progress, gain, best = state

@@ -1,4 +1,4 @@
-"""The numerator and denominator of each mean, from one pass, and their backward passes."""
+"""The numerator and denominator of each mean, and their backward passes."""
 
 import functools
 from typing import Any
@@ -37,7 +37,7 @@ def weighted_total_and_weight(x: Array, weights: Array, axes: Axes) -> Pair:
 
 
 def _weighted_forward(x: Array, weights: Array, axes: Axes) -> tuple[Any, Pair]:
-    return sums((weights * x, weights), axes), (x, weights)
+    return (jnp.sum(weights * x, axes), weights.sum(axes)), (x, weights)
 
 
 def _weighted_backward(axes: Axes, saved: Pair, cotangents: Pair) -> Pair:
@@ -59,13 +59,13 @@ def soft_total_and_count(x: Array, eps: Array, axes: Axes) -> Pair:
 
 
 def _soft_forward(x: Array, eps: Array, axes: Axes) -> tuple[Any, Pair]:
-    return sums((x, _soft_flag(x, eps)), axes), (x, eps)
+    return (x.sum(axes), _soft_flag(x, eps).sum(axes)), (x, eps)
 
 
 def _soft_backward(axes: Axes, saved: Pair, cotangents: Pair) -> Pair:
     x, eps = saved
     of_total, of_count = (jnp.expand_dims(each, axes) for each in cotangents)
-    inverse = 1 / (x * jnp.sign(x) + eps)  # unlike `abs`, flat at zero
+    inverse = 1 / (_size(x) + eps)
     shared = of_count * inverse
     return of_total + shared * (eps * inverse) * jnp.sign(x), -jnp.sum(shared * _soft_flag(x, eps))
 
@@ -74,6 +74,9 @@ soft_total_and_count.defvjp(_soft_forward, _soft_backward)
 
 
 def _soft_flag(x: Array, eps: Array) -> Array:
-    infinite = jnp.isinf(x)
-    size = jnp.where(infinite, 0, x * jnp.sign(x))
-    return jnp.where(infinite, 1, size / (size + eps))
+    return jnp.where(jnp.isinf(x), 1, _size(x) / (_size(x) + eps))
+
+
+def _size(x: Array) -> Array:
+    """`|x|`, with a zero derivative at zero."""
+    return jnp.maximum(x, -x)
