@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.distances import Metric
 from jaxmask._core.entry import jitted
+from jaxmask._core.metrics import Metric
 from jaxmask._core.precision import nan_unless
 from jaxmask._core.sharding import AxisName, psum, vary_alike
+from jaxmask._core.sums import variadic_sum
 from jaxmask._losses.means import mean_of
-from jaxmask._losses.pairs import Pairs, count_by_row, pair_distances, pairs_of
+from jaxmask._losses.pairs import Pairs, pair_distances, pairs_of
 
 
 @jitted("metric", "axis_name")
@@ -81,7 +82,8 @@ def _forward(
     # The positive and negative parts, spelt so as to share no term that XLA would write to memory.
     pull = (jnp.maximum(excess, -excess) + excess).sum() / 2
     push = (jnp.abs(excess) - excess).sum() / 2
-    pulled, pushed = (each.sum(dtype=excess.dtype) for each in count_by_row(excess > 0, excess < 0))
+    by_row = variadic_sum([excess > 0, excess < 0], 1)
+    pulled, pushed = (each.sum(dtype=excess.dtype) for each in by_row)
     return (pull, push, pulled, pushed), (excess, pulled, pushed)
 
 

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.sharding import by_platform, vary_alike
-from jaxmask._losses.pairs import Pairs, count_by_row
+from jaxmask._core.sums import variadic_sum
+from jaxmask._losses.pairs import Pairs
 
 # On a CPU, a block of this many distances and its tallies stay in cache from pass to pass.
 _BLOCK_ENTRIES = 2**20
@@ -82,7 +83,7 @@ def _classes(pairs: Pairs) -> tuple[Array, Array, Array]:
     places = lax.iota(jnp.int32, len(labels))
     lower = kept[None] & (labels[None] < labels[:, None])
     same = kept[None] & (labels[None] == labels[:, None])
-    start, size, rank = count_by_row(lower, same, same & (places[None] < places[:, None]))
+    start, size, rank = variadic_sum([lower, same, same & (places[None] < places[:, None])], 1)
     members = places.at[jnp.where(kept, start + rank, len(labels))].set(places, mode="drop")
     return members, start[anchors], jnp.where(kept, size, 0)[anchors]
 
@@ -102,7 +103,7 @@ def _compare_block(
         reach = jnp.where(exists, _reach(distances[rows, positives], margin), -jnp.inf)
         active = [to_negatives < each[:, None] for each in reach.T]
         per_negative = jnp.asarray(sum(each.astype(jnp.int32) for each in active), tally.dtype)
-        per_positive = jnp.stack(count_by_row(*active), 1).astype(tally.dtype)
+        per_positive = jnp.stack(variadic_sum(active, 1), 1).astype(tally.dtype)
         return done + _RANKS_PER_PASS, (tally - per_negative).at[rows, positives].add(per_positive)
 
     first = vary_alike(jnp.zeros((), size.dtype), jnp.zeros_like(distances), pairs)[:2]

@@ -1,16 +1,15 @@
 """The pairs of a labelled batch, and their distances, on one device or spread over several."""
 
 import functools
-import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Integer
 
 from jaxmask._core.checks import ArrayLike, as_float, as_mask
-from jaxmask._core.distances import Metric, distances
+from jaxmask._core.distances import distances
+from jaxmask._core.metrics import Metric
 from jaxmask._core.precision import nan_unless
 from jaxmask._core.sharding import AxisName
 from jaxmask._losses.labels import as_labels
@@ -75,13 +74,6 @@ def pair_distances(
     else:
         result = distances(everyone[pairs.anchors], everyone, metric, needed=pairs.valid())
     return nan_unless(jnp.isfinite(everyone).all(), result)
-
-
-def count_by_row(*flags: Bool[Array, "anchors samples"]) -> list[Integer[Array, " anchors"]]:
-    """One variadic reduction, which unlike separate sums writes no flags to memory on a CPU."""
-    ones = [each.astype(jnp.int32) for each in flags]
-    zeros = [np.int32(0)] * len(ones)
-    return lax.reduce(ones, zeros, lambda a, b: list(map(operator.add, a, b)), (1,))
 
 
 def _without_padding(embeddings: Array, kept: Array) -> Array:

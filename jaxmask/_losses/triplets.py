@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.distances import Metric
 from jaxmask._core.entry import jitted
+from jaxmask._core.metrics import Metric
 from jaxmask._core.sharding import AxisName, psum, vary_alike
 from jaxmask._losses.counting import tallies
 from jaxmask._losses.means import mean_of

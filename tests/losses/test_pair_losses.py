@@ -200,10 +200,8 @@ def test_bad_input(loss, change, error, message):
         loss(**{"embeddings": np.ones((3, 2)), "labels": [0, 0, 1]} | change)
 
 
-def test_memory_grows_with_the_pairs(schedule):
-    def both(x, labels):
-        return jm.triplet_loss(x, labels) + jm.contrastive_loss(x, labels)
-
+@both_losses
+def test_memory_grows_with_the_pairs(loss, schedule):
     n = 8192
     shapes = jax.ShapeDtypeStruct((n, 128), jnp.float32), jax.ShapeDtypeStruct((n,), jnp.int32)
-    assert temporary_bytes(jax.value_and_grad(both), *shapes) < 8 * n * n * 4
+    assert temporary_bytes(jax.value_and_grad(loss), *shapes) < 8 * n * n * 4
