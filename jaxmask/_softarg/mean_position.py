@@ -35,8 +35,7 @@ class _Summary(NamedTuple):
     shifts: Arrays
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def mean_position(
+def _value(
     bins: Bins, values: Array, temperature: Array, positions: Positions, where: Array | None
 ) -> tuple[Arrays, Array]:
     """The mean along each axis, and whether no bin took part. All have the rank of `values`."""
@@ -93,6 +92,7 @@ def _backward(
     )
 
 
+mean_position = jax.custom_vjp(_value, nondiff_argnums=(0,))
 mean_position.defvjp(_forward, _backward)
 
 

@@ -124,13 +124,9 @@ def _locate(
         raise ValueError(f"`axis={axis}` names no axis of `{name}`. Name the axis of the bins.")
     joint = axis is None or isinstance(axis, Sequence)
     temperature = _as_temperature(temperature, working, bins.axes)
-    operands: tuple[Any, ...] = vary_alike(
-        values,
-        temperature,
-        _as_positions(positions, working, bins.axes, joint),
-        as_mask("where", where, values.shape),
-    )
-    means, is_empty = mean_position(bins, *operands)
+    places = _as_positions(positions, working, bins.axes, joint)
+    mask = as_mask("where", where, values.shape)
+    means, is_empty = mean_position(bins, *vary_alike(values, temperature, places, mask))
     empty = as_scalar("empty", empty, working.dtype)
     coordinates = [
         nan_unless(temperature > 0, jnp.where(is_empty, empty, mean)).squeeze(bins.axes)

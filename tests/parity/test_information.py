@@ -65,4 +65,4 @@ def test_dit_blahut_arimoto(beta):
     point = jm.solve_rate_distortion(SOURCE, distortion, theirs.distortion)
     # `dit` stops when its distortion settles, a little above the curve.
     assert -point.gap <= theirs.rate - point.rate < 1e-4
-    assert_close(point.slope, -beta, 1e-2)
+    assert_close(point.slope, -beta, 1e-4)
