@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +100,9 @@ class BlockSparse:
 
     def __rmatmul__(self, other: ArrayLike) -> Array:
         return sparse_matmul(other, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self} is not an array. Call `todense()`, or multiply with `@`.")
 
     def __repr__(self) -> str:
         # optax and Flax put labels, shardings and `None` in place of the arrays.

@@ -1,0 +1,235 @@
+"""The block-sparse product and partly trainable parameters, beside dense JAX and PyTorch."""
+
+import dataclasses
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxmask as jm
+from benchmarks.harness import OURS, Contender, Workload, eager, jitted, torch_device
+
+
+def random_pattern(size, block, density):
+    return jm.BlockPattern.random(jax.random.key(0), size, block, density)
+
+
+def operands(batch, pattern, dtype=jnp.float32):
+    x = np.random.default_rng(0).standard_normal((batch, pattern.shape[0]), np.float32)
+    return jnp.asarray(x, dtype), jm.BlockSparse.init(jax.random.key(1), pattern, dtype)
+
+
+def value_and_gradients(product):
+    def loss(x, w, *rest):
+        return jnp.sum(jnp.square(product(x, w, *rest)), dtype=jnp.result_type(x, jnp.float32))
+
+    return jax.value_and_grad(loss, (0, 1))
+
+
+def on_stored_blocks(contender, pattern):
+    """A dense peer's weight gradient is compared on the stored blocks, and is timed whole."""
+
+    def comparable(result):
+        value, (dx, dw) = result
+        if not isinstance(dw, jax.Array):
+            dw = dw.to_dense().float().cpu().numpy()
+        return value, (dx, jm.BlockSparse.from_dense(dw, pattern))
+
+    return dataclasses.replace(contender, comparable=comparable)
+
+
+def in_jax(x, w, product=jnp.matmul, masked=False):
+    """Ours, and the dense product. Dense weights stay sparse in training only if `masked`."""
+    sparse_product = (lambda x, w: x @ w) if product is jnp.matmul else product
+    if masked:
+        step = value_and_gradients(lambda x, w, mask: product(x, jnp.where(mask, w, 0)))
+        name, peer = "masked dense JAX", jitted(step, x, w.todense(), w.pattern.to_mask())
+    else:
+        name, peer = "dense JAX", jitted(value_and_gradients(product), x, w.todense())
+    return {
+        OURS: jitted(value_and_gradients(sparse_product), x, w),
+        name: on_stored_blocks(peer, w.pattern),
+    }
+
+
+def to_torch(array):
+    import torch
+
+    tensor = torch.tensor(np.asarray(array, np.float32), device=torch_device())
+    return tensor.to(getattr(torch, array.dtype.name))
+
+
+def to_bsr(w):
+    warnings.filterwarnings("ignore", "Sparse")
+    return to_torch(w.todense()).to_sparse_bsr(w.blocks[0].shape[1:])
+
+
+def in_torch(step):
+    import torch
+
+    def run():
+        result = step()
+        if torch_device() == "cuda":
+            torch.cuda.synchronize()
+        return result
+
+    return Contender(run, spins=True)
+
+
+def torch_dense(x, w):
+    import torch
+
+    x, matrix = to_torch(x).requires_grad_(), to_torch(w.todense()).requires_grad_()
+
+    def step():
+        value = (x @ matrix).square().sum(dtype=torch.float32)
+        return value, torch.autograd.grad(value, (x, matrix))
+
+    return on_stored_blocks(in_torch(step), w.pattern)
+
+
+def torch_bsr(x, w):
+    """PyTorch cannot differentiate a BSR product, so the backward pass is written out.
+
+    It is given both layouts of the weights for nothing.
+    """
+    import torch
+
+    bsr, bsr_t, features = to_bsr(w), to_bsr(w.T), to_torch(x.T)
+    rows, cols = (
+        torch.tensor(index, device=torch_device())
+        for index in (w.pattern.block_rows, w.pattern.block_cols)
+    )
+    _, height, width = w.blocks[0].shape
+
+    def step():
+        y = bsr_t @ features
+        g = 2 * y
+        dw = features.view(-1, height, len(x))[rows] @ g.view(-1, width, len(x))[cols].mT
+        return y.square().sum(dtype=torch.float32), ((bsr @ g).T, dw)
+
+    return in_torch(step)
+
+
+def headline(batch, size, block, density, dtype=jnp.float32):
+    x, w = operands(batch, random_pattern(size, block, density), dtype)
+    return in_jax(x, w) | {"dense PyTorch": torch_dense(x, w), "PyTorch BSR": torch_bsr(x, w)}
+
+
+def forward_only(batch, size, block, density, dtype):
+    x, w = operands(batch, random_pattern(size, block, density), dtype)
+    bsr, features = to_bsr(w), to_torch(x.T)
+    return {OURS: jitted(jm.sparse_matmul, w, x.T), "PyTorch BSR": in_torch(lambda: bsr @ features)}
+
+
+def masked(batch, pattern, dtype=jnp.float32, product=jnp.matmul):
+    return in_jax(*operands(batch, pattern(), dtype), product, masked=True)
+
+
+def in_float64(batch, pattern):
+    def with_x64(fn, *args):
+        with jax.enable_x64():
+            return fn(*args)
+
+    return {
+        name: dataclasses.replace(each, run=functools.partial(with_x64, each.run))
+        for name, each in with_x64(masked, batch, pattern, jnp.float64).items()
+    }
+
+
+def called(batch, pattern):
+    x, w = operands(batch, pattern())
+    return {OURS: eager(jm.sparse_matmul, x, w), "dense JAX": eager(jnp.matmul, x, w.todense())}
+
+
+def ten_rows():
+    """One AdamW step on ten rows of an embedding. The peer masks the update of the whole table."""
+    table = jax.random.normal(jax.random.key(0), (20_000, 256))
+    rows, tokens = np.arange(20_000)[:, None] % 2000 == 0, np.arange(0, 20_000, 40)
+    optimizer = optax.adamw(0.01)
+
+    def step(whole, params, state, fixed):
+        loss, gradient = jax.value_and_grad(lambda p: jnp.sin(whole(p, fixed)[tokens]).sum())(params)
+        updates, state = optimizer.update(gradient, state, params)
+        return loss, updates, state
+
+    def ours(values, state, frozen):
+        loss, updates, state = step(jm.combine, values, state, frozen)
+        return loss, values + updates, state
+
+    def plain(table, state, rows):
+        loss, updates, state = step(lambda table, _: table, table, state, None)
+        return loss, jnp.where(rows, table + updates, table), state
+
+    values, frozen = jm.partition(table, rows)
+    return {
+        OURS: dataclasses.replace(
+            jitted(ours, values, optimizer.init(values), frozen), comparable=lambda out: out[:2]
+        ),
+        "masked update": dataclasses.replace(
+            jitted(plain, table, optimizer.init(table), rows),
+            comparable=lambda out: (out[0], out[1][rows[:, 0]]),
+        ),
+    }
+
+
+def skewed():
+    """A few block rows and columns hold most of the blocks, as after pruning."""
+    rng = np.random.default_rng(0)
+    share = np.outer(*(rng.permutation(np.arange(1, 65) ** -0.7) for _ in range(2)))
+    return jm.BlockPattern.from_block_mask(rng.random((64, 64)) < 0.12 * share / share.mean(), 32)
+
+
+def uneven():
+    rng = np.random.default_rng(0)
+    sizes = rng.choice([20, 48, 75, 130], (2, 24))
+    return jm.BlockPattern.from_sizes(rng.random((24, 24)) < 0.15, *sizes)
+
+
+def row(batch, size, block, density, dtype=jnp.float32, build=headline, note=""):
+    name = f"`x @ w`, {batch} × {size} × {size}, {density:.0%} of blocks of {block}{note}"
+    return Workload(name, functools.partial(build, batch, size, block, density, dtype), TOLERANCE)
+
+
+def wide(name, build, *args, **options):
+    return Workload(name, functools.partial(build, *args, **options), 2e-2, wide=True)
+
+
+def random(*args):
+    return functools.partial(random_pattern, *args)
+
+
+ON_CPU = jax.default_backend() == "cpu"
+# An accelerator's products keep fewer bits by default, and not the same ones in each framework.
+TOLERANCE = 1e-4 if ON_CPU else 2e-2
+USUAL = random(2048, 64, 0.1)
+WORKLOADS = [
+    row(256, 4096, 64, 0.1),
+    row(256, 4096, 128, 0.1),
+    row(256, 2048, 32, 0.1),
+    wide("`x @ w`, 8 × 64², 25% of blocks of 8", masked, 8, random(64, 8, 0.25)),
+    wide("`x @ w`, 64 × 256², 25% of blocks of 16", masked, 64, random(256, 16, 0.25)),
+    wide("`x @ w`, 1 × 2048², 10% of blocks of 64", masked, 1, USUAL),
+    wide("`x @ w`, 16 × 2048², 10% of blocks of 64", masked, 16, USUAL),
+    wide("`x @ w`, 16 × 2048², 50% of blocks of 16", masked, 16, random(2048, 16, 0.5)),
+    wide("`x @ w`, 2560 × 2048², 10% of blocks of 64", masked, 2560, USUAL),
+    wide("`x @ w`, 250 × 1999 × 3001, 10% of 48 × 40", masked, 250, random((1999, 3001), (48, 40), 0.1)),
+    wide("`x @ w`, 256 × 1024², 1% of single entries", masked, 256, random(1024, 1, 0.01)),
+    wide("`x @ w`, 256 × 2048², skewed pattern", masked, 256, skewed),
+    wide("`x @ w`, 256 rows, 16 block shapes", masked, 256, uneven),
+    wide("`x @ w`, 256 × 2048², `subdiagonal`", masked, 256, lambda: jm.BlockPattern.subdiagonal(800, 1248)),
+    wide("`x @ w`, 256 × 2048², 10%, bfloat16", masked, 256, USUAL, jnp.bfloat16),
+    wide("`x @ w`, 256 × 2048², 10%, float64", in_float64, 256, USUAL),
+    wide("`w @ x`, 2048² × 256, 10%", masked, 256, USUAL, product=lambda x, w: w @ x.T),
+    wide("`x @ w`, `vmap` over 256 vectors, 10%", masked, 256, USUAL, product=jax.vmap(lambda x, w: x @ w, (0, None))),
+    wide("`x @ w`, 32 × 512², 10% of blocks of 32, eager value", called, 32, random(512, 32, 0.1)),
+    wide("`partition`, AdamW on 10 rows of 20,000 × 256", ten_rows),
+]
+if not ON_CPU:
+    WORKLOADS += [
+        row(4096, 8192, 128, 0.1, jnp.bfloat16, note=", bfloat16"),
+        row(4096, 8192, 128, 0.1, jnp.bfloat16, forward_only, ", bfloat16, value only"),
+    ]

@@ -1,0 +1,140 @@
+"""A block-sparse layer in each framework trains as the masked dense one does."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import linen
+
+import jaxmask as jm
+from tests.helpers import assert_close
+from tests.sparse.reference import KEY, dense, random_matrix
+
+PATTERN = jm.BlockPattern.banded((5, 6), (2, 2), lower=1)
+X, Y = (np.random.default_rng(size).normal(size=(7, size)).astype(np.float32) for size in (5, 6))
+OPTIMIZER = optax.adamw(0.1, weight_decay=0.1)
+
+
+def expected_after_a_step(w):
+    matrix = dense(w)
+    gradient = X.T @ (X @ matrix - Y) * w.pattern.to_mask()
+    return matrix - 0.1 * (np.sign(gradient) + 0.1 * matrix)
+
+
+def test_linen():
+    class Layer(linen.Module):
+        pattern: jm.BlockPattern
+
+        @linen.compact
+        def __call__(self, x):
+            return x @ self.param("w", jm.BlockSparse.init, self.pattern)
+
+    model = Layer(PATTERN)
+    params = model.init(KEY, X)
+    gradient = jax.jit(jax.grad(lambda p: optax.l2_loss(model.apply(p, X), Y).sum()))(params)
+    updates, _ = OPTIMIZER.update(gradient, OPTIMIZER.init(params), params)
+    trained = optax.apply_updates(params, updates)["params"]["w"]
+    assert_close(dense(trained), expected_after_a_step(params["params"]["w"]), 1e-4)
+
+
+@pytest.fixture
+def nnx():
+    # NNX reads JAX's private modules, so it can lag behind the newest JAX.
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def test_nnx_with_its_own_optimizer(nnx):
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.w = nnx.data(jax.tree.map(nnx.Param, random_matrix(PATTERN)))
+
+        def __call__(self, x):
+            return x @ nnx.as_pure(self.w)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, gradient = nnx.value_and_grad(lambda model: optax.l2_loss(model(X), Y).sum())(model)
+        optimizer.update(model, gradient)
+        return loss
+
+    model = Layer()
+    optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
+    first = step(model, optimizer)
+    assert_close(dense(nnx.as_pure(model.w)), expected_after_a_step(random_matrix(PATTERN)), 1e-4)
+    assert step(model, optimizer) < first
+
+
+def test_nnx_with_optax_and_pruning(nnx):
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(random_matrix(PATTERN))
+
+        def __call__(self, x):
+            return x @ self.w.get_value()
+
+    graph, params = nnx.split(Layer())
+
+    @jax.jit
+    def step(params, state):
+        gradient = jax.grad(lambda p: optax.l2_loss(nnx.merge(graph, p)(X), Y).sum())(params)
+        updates, state = OPTIMIZER.update(gradient, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, state = step(params, OPTIMIZER.init(params))
+    assert_close(dense(params["w"].get_value()), expected_after_a_step(random_matrix(PATTERN)), 1e-4)
+
+    pruned = jm.prune(params["w"].get_value(), (2, 2), 1 / 3)
+    params["w"].set_value(pruned)
+    params, _ = step(params, jm.repattern(state, params))
+    moved = dense(params["w"].get_value()) != dense(pruned)
+    np.testing.assert_array_equal(moved, pruned.pattern.to_mask())
+
+
+def test_equinox():
+    class Layer(eqx.Module):
+        w: jm.BlockSparse
+
+        def __call__(self, x):
+            return x @ self.w
+
+    model = Layer(random_matrix(PATTERN))
+    gradient = eqx.filter_jit(eqx.filter_grad(lambda m: optax.l2_loss(jax.vmap(m)(X), Y).sum()))(model)
+    updates, _ = OPTIMIZER.update(gradient, OPTIMIZER.init(model), model)
+    assert_close(dense(eqx.apply_updates(model, updates).w), expected_after_a_step(model.w), 1e-4)
+
+
+def test_one_row_of_an_equinox_model():
+    model = eqx.nn.MLP(5, 6, 4, 1, key=KEY)
+    nothing = jax.tree.map(lambda _: False, model)
+    trainable = eqx.tree_at(lambda m: m.layers[1].weight, nothing, np.arange(6)[:, None] == 2)
+    values, frozen = jm.partition(model, trainable)
+
+    def loss(model):
+        return optax.l2_loss(jax.vmap(model)(X), Y).sum()
+
+    gradient = jax.jit(jax.grad(lambda *parts: loss(jm.combine(*parts))))(values, frozen)
+    assert_close(gradient, eqx.filter_jit(eqx.filter_grad(loss))(model).layers[1].weight[2:3])
+
+
+def test_muon_orthogonalises_each_block_with_the_manuals_recipe():
+    def matrix_axes(params):
+        axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+        return jax.tree.map(lambda leaf: axes if leaf.ndim >= 2 else None, params)
+
+    def first_update(optimizer, params):
+        return jax.jit(lambda p: optimizer.update(p, optimizer.init(p), p)[0])(params)
+
+    w = random_matrix(jm.BlockPattern.banded((6, 8), (3, 4)))
+    by_default = first_update(optax.contrib.muon(0.1), w)
+    assert_close(by_default, first_update(optax.nadam(0.1), w), 1e-4)
+    by_recipe = first_update(optax.contrib.muon(0.1, muon_weight_dimension_numbers=matrix_axes), w)
+    assert_close(list(by_recipe.blocks[0]), first_update(optax.contrib.muon(0.1), list(w.blocks[0])), 1e-4)
+
+
+@pytest.mark.parametrize(("count", "factored"), [(2, (2, 128)), (200, (128, 128))])
+def test_adafactor_factors_across_blocks_once_they_outnumber_their_rows(count, factored):
+    w = jax.eval_shape(jm.BlockSparse.init, KEY, jm.BlockPattern.banded(128 * count, 128))
+    state = jax.eval_shape(optax.adafactor(0.1).init, w)[0]
+    assert state.v_row.blocks[0].shape == factored
+    assert jax.eval_shape(optax.adafactor(0.1, factored=False).init, w)[0].v.blocks == w.blocks
