@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import warnings
 
 import jax
@@ -29,28 +30,47 @@ def value_and_gradients(product):
     return jax.value_and_grad(loss, (0, 1))
 
 
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass
+class Converted:
+    """A result that is converted when the harness compares it, and not while it is timed."""
+
+    result: object
+    convert: object
+
+    def tree_flatten(self):
+        return [self.convert(self.result)], None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return children[0]
+
+
+def compared_as(convert, contender):
+    return dataclasses.replace(contender, run=lambda: Converted(contender.run(), convert))
+
+
 def on_stored_blocks(contender, pattern):
     """A dense peer's weight gradient is compared on the stored blocks, and is timed whole."""
 
     def comparable(result):
         value, (dx, dw) = result
         if not isinstance(dw, jax.Array):
-            dw = dw.to_dense().float().cpu().numpy()
+            dw = dw.float().cpu().numpy()
         return value, (dx, jm.BlockSparse.from_dense(dw, pattern))
 
-    return dataclasses.replace(contender, comparable=comparable)
+    return compared_as(comparable, contender)
 
 
-def in_jax(x, w, product=jnp.matmul, masked=False):
+def in_jax(x, w, product=operator.matmul, masked=False):
     """Ours, and the dense product. Dense weights stay sparse in training only if `masked`."""
-    sparse_product = (lambda x, w: x @ w) if product is jnp.matmul else product
     if masked:
         step = value_and_gradients(lambda x, w, mask: product(x, jnp.where(mask, w, 0)))
         name, peer = "masked dense JAX", jitted(step, x, w.todense(), w.pattern.to_mask())
     else:
         name, peer = "dense JAX", jitted(value_and_gradients(product), x, w.todense())
     return {
-        OURS: jitted(value_and_gradients(sparse_product), x, w),
+        OURS: jitted(value_and_gradients(product), x, w),
         name: on_stored_blocks(peer, w.pattern),
     }
 
@@ -125,7 +145,7 @@ def forward_only(batch, size, block, density, dtype):
     return {OURS: jitted(jm.sparse_matmul, w, x.T), "PyTorch BSR": in_torch(lambda: bsr @ features)}
 
 
-def masked(batch, pattern, dtype=jnp.float32, product=jnp.matmul):
+def masked(batch, pattern, dtype=jnp.float32, product=operator.matmul):
     return in_jax(*operands(batch, pattern(), dtype), product, masked=True)
 
 
@@ -166,12 +186,9 @@ def ten_rows():
 
     values, frozen = jm.partition(table, rows)
     return {
-        OURS: dataclasses.replace(
-            jitted(ours, values, optimizer.init(values), frozen), comparable=lambda out: out[:2]
-        ),
-        "masked update": dataclasses.replace(
-            jitted(plain, table, optimizer.init(table), rows),
-            comparable=lambda out: (out[0], out[1][rows[:, 0]]),
+        OURS: compared_as(lambda out: out[:2], jitted(ours, values, optimizer.init(values), frozen)),
+        "masked update": compared_as(
+            lambda out: (out[0], out[1][rows[:, 0]]), jitted(plain, table, optimizer.init(table), rows)
         ),
     }
 
@@ -224,7 +241,7 @@ WORKLOADS = [
     wide("`x @ w`, 256 × 2048², 10%, bfloat16", masked, 256, USUAL, jnp.bfloat16),
     wide("`x @ w`, 256 × 2048², 10%, float64", in_float64, 256, USUAL),
     wide("`w @ x`, 2048² × 256, 10%", masked, 256, USUAL, product=lambda x, w: w @ x.T),
-    wide("`x @ w`, `vmap` over 256 vectors, 10%", masked, 256, USUAL, product=jax.vmap(lambda x, w: x @ w, (0, None))),
+    wide("`x @ w`, `vmap` over 256 vectors, 10%", masked, 256, USUAL, product=jax.vmap(operator.matmul, (0, None))),
     wide("`x @ w`, 32 × 512², 10% of blocks of 32, eager value", called, 32, random(512, 32, 0.1)),
     wide("`partition`, AdamW on 10 rows of 20,000 × 256", ten_rows),
 ]
