@@ -62,17 +62,17 @@ def on_stored_blocks(contender, pattern):
     return compared_as(comparable, contender)
 
 
-def in_jax(x, w, product=operator.matmul, masked=False):
-    """Ours, and the dense product. Dense weights stay sparse in training only if `masked`."""
-    if masked:
-        step = value_and_gradients(lambda x, w, mask: product(x, jnp.where(mask, w, 0)))
-        name, peer = "masked dense JAX", jitted(step, x, w.todense(), w.pattern.to_mask())
-    else:
-        name, peer = "dense JAX", jitted(value_and_gradients(product), x, w.todense())
-    return {
-        OURS: jitted(value_and_gradients(product), x, w),
-        name: on_stored_blocks(peer, w.pattern),
-    }
+def ours(x, w, product=operator.matmul):
+    return jitted(value_and_gradients(product), x, w)
+
+
+def dense(x, w):
+    return on_stored_blocks(jitted(value_and_gradients(jnp.matmul), x, w.todense()), w.pattern)
+
+
+def masked_dense(x, w, product=operator.matmul):
+    step = value_and_gradients(lambda x, w, mask: product(x, jnp.where(mask, w, 0)))
+    return on_stored_blocks(jitted(step, x, w.todense(), w.pattern.to_mask()), w.pattern)
 
 
 def to_torch(array):
@@ -136,7 +136,12 @@ def torch_bsr(x, w):
 
 def headline(batch, size, block, density, dtype=jnp.float32):
     x, w = operands(batch, random_pattern(size, block, density), dtype)
-    return in_jax(x, w) | {"dense PyTorch": torch_dense(x, w), "PyTorch BSR": torch_bsr(x, w)}
+    return {
+        OURS: ours(x, w),
+        "dense JAX": dense(x, w),
+        "dense PyTorch": torch_dense(x, w),
+        "PyTorch BSR": torch_bsr(x, w),
+    }
 
 
 def forward_only(batch, size, block, density, dtype):
@@ -146,7 +151,8 @@ def forward_only(batch, size, block, density, dtype):
 
 
 def masked(batch, pattern, dtype=jnp.float32, product=operator.matmul):
-    return in_jax(*operands(batch, pattern(), dtype), product, masked=True)
+    x, w = operands(batch, pattern(), dtype)
+    return {OURS: ours(x, w, product), "masked dense JAX": masked_dense(x, w, product)}
 
 
 def in_float64(batch, pattern):
@@ -172,11 +178,13 @@ def ten_rows():
     optimizer = optax.adamw(0.01)
 
     def step(whole, params, state, fixed):
-        loss, gradient = jax.value_and_grad(lambda p: jnp.sin(whole(p, fixed)[tokens]).sum())(params)
+        loss, gradient = jax.value_and_grad(lambda p: jnp.sin(whole(p, fixed)[tokens]).sum())(
+            params
+        )
         updates, state = optimizer.update(gradient, state, params)
         return loss, updates, state
 
-    def ours(values, state, frozen):
+    def partitioned(values, state, frozen):
         loss, updates, state = step(jm.combine, values, state, frozen)
         return loss, values + updates, state
 
@@ -186,9 +194,12 @@ def ten_rows():
 
     values, frozen = jm.partition(table, rows)
     return {
-        OURS: compared_as(lambda out: out[:2], jitted(ours, values, optimizer.init(values), frozen)),
+        OURS: compared_as(
+            lambda out: out[:2], jitted(partitioned, values, optimizer.init(values), frozen)
+        ),
         "masked update": compared_as(
-            lambda out: (out[0], out[1][rows[:, 0]]), jitted(plain, table, optimizer.init(table), rows)
+            lambda out: (out[0], out[1][rows[:, 0]]),
+            jitted(plain, table, optimizer.init(table), rows),
         ),
     }
 
@@ -232,16 +243,33 @@ WORKLOADS = [
     wide("`x @ w`, 1 × 2048², 10% of blocks of 64", masked, 1, USUAL),
     wide("`x @ w`, 16 × 2048², 10% of blocks of 64", masked, 16, USUAL),
     wide("`x @ w`, 16 × 2048², 50% of blocks of 16", masked, 16, random(2048, 16, 0.5)),
+    wide("`x @ w`, 256 × 2048², 90% of blocks of 64", masked, 256, random(2048, 64, 0.9)),
     wide("`x @ w`, 2560 × 2048², 10% of blocks of 64", masked, 2560, USUAL),
-    wide("`x @ w`, 250 × 1999 × 3001, 10% of 48 × 40", masked, 250, random((1999, 3001), (48, 40), 0.1)),
+    wide(
+        "`x @ w`, 250 × 1999 × 3001, 10% of 48 × 40",
+        masked,
+        250,
+        random((1999, 3001), (48, 40), 0.1),
+    ),
     wide("`x @ w`, 256 × 1024², 1% of single entries", masked, 256, random(1024, 1, 0.01)),
     wide("`x @ w`, 256 × 2048², skewed pattern", masked, 256, skewed),
     wide("`x @ w`, 256 rows, 16 block shapes", masked, 256, uneven),
-    wide("`x @ w`, 256 × 2048², `subdiagonal`", masked, 256, lambda: jm.BlockPattern.subdiagonal(800, 1248)),
+    wide(
+        "`x @ w`, 256 × 2048², `subdiagonal`",
+        masked,
+        256,
+        lambda: jm.BlockPattern.subdiagonal(800, 1248),
+    ),
     wide("`x @ w`, 256 × 2048², 10%, bfloat16", masked, 256, USUAL, jnp.bfloat16),
     wide("`x @ w`, 256 × 2048², 10%, float64", in_float64, 256, USUAL),
     wide("`w @ x`, 2048² × 256, 10%", masked, 256, USUAL, product=lambda x, w: w @ x.T),
-    wide("`x @ w`, `vmap` over 256 vectors, 10%", masked, 256, USUAL, product=jax.vmap(operator.matmul, (0, None))),
+    wide(
+        "`x @ w`, `vmap` over 256 vectors, 10%",
+        masked,
+        256,
+        USUAL,
+        product=jax.vmap(operator.matmul, (0, None)),
+    ),
     wide("`x @ w`, 32 × 512², 10% of blocks of 32, eager value", called, 32, random(512, 32, 0.1)),
     wide("`partition`, AdamW on 10 rows of 20,000 × 256", ten_rows),
 ]

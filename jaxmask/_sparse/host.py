@@ -4,15 +4,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from jaxmask._core.checks import as_int
 
 
 def concrete(name: str, value: Any) -> np.ndarray:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         raise TypeError(
-            f"`{name}` decides the shapes of arrays, so it cannot be traced. Make this call outside "
-            "`jax.jit`, `jax.vmap` and `jax.grad`, and pass its result in."
+            f"`{name}` decides the shapes of arrays, so it cannot be traced. Make this call "
+            "outside `jax.jit`, `jax.vmap` and `jax.grad`, and pass its result in."
         )
     return np.asarray(value)
 

@@ -1,6 +1,7 @@
 """The block-sparse matrix: a pytree of its stored blocks."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -59,7 +60,12 @@ class BlockSparse:
         """Normal weights for `x @ w`, with variance 1 / (the inputs that reach that output)."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"`dtype` must be a float type, got {jnp.dtype(dtype)}.")
-        return _normal(key, _as_pattern("pattern", pattern), jnp.dtype(dtype))
+        size = sum(
+            math.prod(stack.shape) for stack in storage.stacks(_as_pattern("pattern", pattern))
+        )
+        # One draw for all the block shapes, because each draw is slow to compile.
+        noise = jax.random.normal(key, (size,), np.promote_types(jnp.dtype(dtype), np.float32))
+        return _scaled_by_fan_in(noise, pattern, jnp.dtype(dtype))
 
     @classmethod
     def from_dense(cls, dense: ArrayLike, pattern: BlockPattern) -> "BlockSparse":
@@ -115,7 +121,7 @@ class BlockSparse:
     def tree_flatten(self) -> tuple[Blocks, BlockPattern]:
         return self.blocks, self.pattern
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[DictKey, Array]], BlockPattern]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], BlockPattern]:
         keys = map(DictKey, storage.leaf_names(self.pattern))
         return list(zip(keys, self.blocks, strict=True)), self.pattern
 
@@ -166,8 +172,8 @@ def sparse_matmul(
     on_left = is_sparse(a)
     if on_left == is_sparse(b):
         raise TypeError(
-            f"Exactly one of `a` and `b` must be a BlockSparse, got {'two' if on_left else 'none'}. "
-            + ("Call `todense()` on one of them." if on_left else "Use `jnp.matmul`.")
+            "Exactly one of `a` and `b` must be a BlockSparse, got "
+            + ("two. Call `todense()` on one of them." if on_left else "none. Use `jnp.matmul`.")
         )
     w, x = (a, jnp.asarray(b)) if on_left else (b, jnp.asarray(a))
     assert isinstance(w, BlockSparse)
@@ -186,15 +192,16 @@ def sparse_matmul(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(key: Array, pattern: BlockPattern, dtype: np.dtype) -> BlockSparse:
+def _scaled_by_fan_in(noise: Array, pattern: BlockPattern, dtype: np.dtype) -> BlockSparse:
     fan_in = np.bincount(pattern.block_cols, np.take(pattern.row_sizes, pattern.block_rows))
     stacks = storage.stacks(pattern)
+    pieces = lax.split(noise, [math.prod(stack.shape) for stack in stacks])
     blocks = [
-        jax.random.normal(each, stack.shape, dtype)
-        * jnp.asarray(fan_in[stack.cols, None, None] ** -0.5, dtype)
-        for each, stack in zip(jax.random.split(key, len(stacks)), stacks, strict=True)
+        piece.reshape(stack.shape)
+        * jnp.asarray(fan_in[stack.cols, None, None] ** -0.5, noise.dtype)
+        for piece, stack in zip(pieces, stacks, strict=True)
     ]
-    return BlockSparse(blocks, pattern)
+    return BlockSparse([leaf.astype(dtype) for leaf in blocks], pattern)
 
 
 @jitted("pattern", pattern=_as_pattern)

@@ -112,7 +112,8 @@ class BlockPattern:
         if count < needed:
             raise ValueError(
                 f"`density={density}` keeps {count} of {rows}×{cols} blocks, which cannot reach "
-                f"every block row and column. Use at least {needed}/{rows * cols}, or smaller blocks."
+                f"every block row and column. Use at least {needed}/{rows * cols}, "
+                "or smaller blocks."
             )
         with jax.ensure_compile_time_eval():
             seed = concrete("key", jax.random.key_data(key))

@@ -87,12 +87,13 @@ def repattern(opt_state: State, params: Any) -> State:
         >>> jm.repattern(state, params)[0].mu
         {'w': BlockSparse(float32, BlockPattern(2×2, 2 of 2×2 blocks))}
     """
-    by_path = dict(jax.tree.leaves_with_path(params, is_leaf=is_sparse))
+    by_path: dict[Any, Any] = dict(jax.tree.leaves_with_path(params, is_leaf=is_sparse))
 
     def follow(path: tuple[Any, ...], moment: Any) -> Any:
         # A state holds copies of the parameters' tree, so a moment's path ends with its owner's.
         owner = next((path[at:] for at in range(len(path) + 1) if path[at:] in by_path), None)
-        param, name = by_path.get(owner), f"opt_state{keystr(path)}"
+        param: Any = by_path.get(owner)
+        name = f"opt_state{keystr(path)}"
         if not is_sparse(moment):
             # With one bare parameter every path matches, a step count's too.
             if is_sparse(param) and (owner or np.shape(moment) == np.shape(param)):

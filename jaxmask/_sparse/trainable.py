@@ -56,8 +56,8 @@ def _for_leaf(name: str, mask: np.ndarray, leaf: Any) -> Mask:
     check_broadcasts(name, mask, np.shape(leaf))
     if mask.any() and not _is_float(leaf):
         raise TypeError(
-            f"`{name}` marks entries of a parameter of type {jnp.result_type(leaf)}, which can have "
-            "no gradient. Make that parameter a float array."
+            f"`{name}` marks entries of a parameter of type {jnp.result_type(leaf)}, which can "
+            "have no gradient. Make that parameter a float array."
         )
     return mask if mask.any() and not mask.all() else bool(mask.any())
 

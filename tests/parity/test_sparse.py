@@ -31,7 +31,11 @@ def train_in_torch(block, x, target):
         optimizer.step()
         losses.append(loss.item())
         gradients.append(block.grad.numpy().copy())
-    return np.pad(block.detach().numpy(), ((COLS, 0), (0, ROWS))), np.array(losses), np.array(gradients)
+    return (
+        np.pad(block.detach().numpy(), ((COLS, 0), (0, ROWS))),
+        np.array(losses),
+        np.array(gradients),
+    )
 
 
 def train_in_jax(way, block, x, target):
@@ -50,7 +54,9 @@ def train_in_jax(way, block, x, target):
 
     def step(carry, _):
         params, state = carry
-        loss, gradient = jax.value_and_grad(lambda p: ((x @ matrix(p) - target) ** 2).mean())(params)
+        loss, gradient = jax.value_and_grad(lambda p: ((x @ matrix(p) - target) ** 2).mean())(
+            params
+        )
         updates, state = optimizer.update(gradient, state, params)
         lower_left = jax.tree.leaves(gradient)[0].squeeze()[-ROWS:, :COLS]
         return (optax.apply_updates(params, updates), state), (loss, lower_left)
@@ -63,7 +69,9 @@ def train_in_jax(way, block, x, target):
 @pytest.mark.parametrize("way", ["BlockSparse", "partition", "train_only"])
 def test_lower_left_block_over_100_adamw_steps(way, dtype):
     rng = np.random.default_rng(0)
-    problem = [rng.normal(size=shape).astype(dtype) for shape in [(ROWS, COLS), (64, SIDE), (64, SIDE)]]
+    problem = [
+        rng.normal(size=shape).astype(dtype) for shape in [(ROWS, COLS), (64, SIDE), (64, SIDE)]
+    ]
     result = train_in_jax(way, *problem)
     assert_close(result, train_in_torch(*problem), tolerance(dtype))
     assert not np.any(result[0] * ~PATTERN.to_mask())

@@ -52,7 +52,9 @@ def test_a_pruned_model_opens_in_a_new_process(tmp_path):
     (tmp_path / "pickle").write_bytes(pickle.dumps(tree))
 
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(SAVED.parents[2])}
-    subprocess.run([sys.executable, "-c", READER, tmp_path, *LIBRARIES], check=True, env=environment)
+    subprocess.run(
+        [sys.executable, "-c", READER, tmp_path, *LIBRARIES], check=True, env=environment
+    )
 
     expected = dense(params["w"]), dense(tree[1][0].mu["w"]), params["b"]
     for library in (*LIBRARIES, "pickle"):

@@ -82,7 +82,9 @@ def test_nnx_with_optax_and_pruning(nnx):
         return optax.apply_updates(params, updates), state
 
     params, state = step(params, OPTIMIZER.init(params))
-    assert_close(dense(params["w"].get_value()), expected_after_a_step(random_matrix(PATTERN)), 1e-4)
+    assert_close(
+        dense(params["w"].get_value()), expected_after_a_step(random_matrix(PATTERN)), 1e-4
+    )
 
     pruned = jm.prune(params["w"].get_value(), (2, 2), 1 / 3)
     params["w"].set_value(pruned)
@@ -99,7 +101,9 @@ def test_equinox():
             return x @ self.w
 
     model = Layer(random_matrix(PATTERN))
-    gradient = eqx.filter_jit(eqx.filter_grad(lambda m: optax.l2_loss(jax.vmap(m)(X), Y).sum()))(model)
+    gradient = eqx.filter_jit(eqx.filter_grad(lambda m: optax.l2_loss(jax.vmap(m)(X), Y).sum()))(
+        model
+    )
     updates, _ = OPTIMIZER.update(gradient, OPTIMIZER.init(model), model)
     assert_close(dense(eqx.apply_updates(model, updates).w), expected_after_a_step(model.w), 1e-4)
 
@@ -129,7 +133,9 @@ def test_muon_orthogonalises_each_block_with_the_manuals_recipe():
     by_default = first_update(optax.contrib.muon(0.1), w)
     assert_close(by_default, first_update(optax.nadam(0.1), w), 1e-4)
     by_recipe = first_update(optax.contrib.muon(0.1, muon_weight_dimension_numbers=matrix_axes), w)
-    assert_close(list(by_recipe.blocks[0]), first_update(optax.contrib.muon(0.1), list(w.blocks[0])), 1e-4)
+    assert_close(
+        list(by_recipe.blocks[0]), first_update(optax.contrib.muon(0.1), list(w.blocks[0])), 1e-4
+    )
 
 
 @pytest.mark.parametrize(("count", "factored"), [(2, (2, 128)), (200, (128, 128))])

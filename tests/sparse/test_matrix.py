@@ -33,7 +33,9 @@ def test_init_gives_every_output_unit_variance():
     pattern = jm.BlockPattern.from_sizes([[1, 1, 0], [0, 1, 1]], [16, 400], [300, 300, 300])
     variances = (dense(jm.BlockSparse.init(KEY, pattern)) ** 2).sum(0).reshape(3, 300).mean(1)
     assert_close(variances, np.ones(3), 0.06)
-    assert jax.eval_shape(lambda: jm.BlockSparse.init(KEY, pattern, jnp.bfloat16)).dtype == "bfloat16"
+    assert (
+        jax.eval_shape(lambda: jm.BlockSparse.init(KEY, pattern, jnp.bfloat16)).dtype == "bfloat16"
+    )
 
 
 def test_an_optimizer_moves_only_the_stored_floats():
@@ -71,7 +73,9 @@ def test_scipy_duplicates_add_and_zero_blocks_survive():
 
 def test_equal_blocks_are_scipys_own():
     w = random_matrix(jm.BlockPattern.random(KEY, (8, 12), (2, 3), 0.5))
-    assert_close(w.blocks, scipy.sparse.bsr_array(dense(w), blocksize=(2, 3)).sorted_indices().data, 0)
+    assert_close(
+        w.blocks, scipy.sparse.bsr_array(dense(w), blocksize=(2, 3)).sorted_indices().data, 0
+    )
 
 
 def test_the_tree_can_hold_anything():

@@ -16,7 +16,9 @@ from tests.sparse.reference import KEY, MIXED, RAGGED, random_matrix
 def test_attributes():
     assert (RAGGED.shape, RAGGED.density) == ((14, 11), 7 / 16)
     assert (RAGGED.row_sizes, RAGGED.col_sizes) == ((4, 4, 4, 2), (3, 3, 3, 2))
-    np.testing.assert_array_equal(RAGGED.to_mask(), np.kron(RAGGED.block_mask, np.ones((4, 3)))[:14, :11])
+    np.testing.assert_array_equal(
+        RAGGED.to_mask(), np.kron(RAGGED.block_mask, np.ones((4, 3)))[:14, :11]
+    )
     np.testing.assert_array_equal(RAGGED.T.to_mask(), RAGGED.to_mask().T)
 
 
@@ -47,7 +49,9 @@ def test_random_reaches_every_line_or_says_that_it_cannot(rows, cols, density):
 def test_random_is_uniform_and_fixed_by_its_key():
     patterns = [BlockPattern.random(key, (4, 6), 1, 0.5) for key in jax.random.split(KEY, 400)]
     assert np.abs(np.mean([each.block_mask for each in patterns], 0) - 0.5).max() < 0.1
-    assert BlockPattern.random(KEY, (8, 8), 2, 0.5) == BlockPattern.random(jax.random.PRNGKey(0), 8, 2, 0.5)
+    assert BlockPattern.random(KEY, (8, 8), 2, 0.5) == BlockPattern.random(
+        jax.random.PRNGKey(0), 8, 2, 0.5
+    )
 
 
 def test_equal_patterns_built_apart_compile_once():
@@ -69,7 +73,9 @@ def test_a_pattern_cannot_be_changed():
         pattern.block_rows[0] = 1
 
 
-@pytest.mark.parametrize("pattern", [RAGGED, MIXED, BlockPattern.from_block_mask([[0]], 2)], ids=str)
+@pytest.mark.parametrize(
+    "pattern", [RAGGED, MIXED, BlockPattern.from_block_mask([[0]], 2)], ids=str
+)
 def test_round_trips(pattern):
     assert BlockPattern.from_dict(json.loads(json.dumps(pattern.to_dict()))) == pattern
     assert copy.deepcopy(pattern) == pattern
@@ -77,7 +83,12 @@ def test_round_trips(pattern):
 
 @pytest.mark.parametrize(
     "change",
-    [{"version": 2}, {"block_rows": [0]}, {"block_cols": [0, 2, 3, 0, 0, 2, 4]}, {"block_cols": [2, 0, 3, 0, 0, 2, 3]}],
+    [
+        {"version": 2},
+        {"block_rows": [0]},
+        {"block_cols": [0, 2, 3, 0, 0, 2, 4]},
+        {"block_cols": [2, 0, 3, 0, 0, 2, 3]},
+    ],
 )
 def test_damaged_data_is_refused(change):
     with pytest.raises(ValueError, match="`data`"):
@@ -96,7 +107,11 @@ def test_damaged_data_is_refused(change):
         (lambda: BlockPattern.banded((4, 4), 2, lower=-1), ValueError, "`lower`"),
         (lambda: BlockPattern.random(KEY, (4, 4), 2, 50), ValueError, "from 0 to 1"),
         (lambda: BlockPattern.random(0, (4, 4), 2, 1), TypeError, "key"),
-        (lambda: jax.jit(lambda m: BlockPattern.from_block_mask(m, 2))([[1]]), TypeError, "outside"),
+        (
+            lambda: jax.jit(lambda m: BlockPattern.from_block_mask(m, 2))([[1]]),
+            TypeError,
+            "outside",
+        ),
         (lambda: jax.jit(lambda k: BlockPattern.random(k, 4, 2, 1))(KEY), TypeError, "outside"),
     ],
 )

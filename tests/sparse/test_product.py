@@ -105,7 +105,9 @@ def test_empty_lines_give_exact_zeros_and_read_nothing(route):
     x = jnp.array([1.0, 2.0, np.nan, np.inf])
     y, pullback = jax.vjp(jm.sparse_matmul, x, w)
     dx, dw = pullback(x)
-    assert_close((y, dx, dw), (x.at[:2].set(3).at[2:].set(0),) * 2 + (np.array([[[1, 2], [2, 4]]]),), 0)
+    assert_close(
+        (y, dx, dw), (x.at[:2].set(3).at[2:].set(0),) * 2 + (np.array([[[1, 2], [2, 4]]]),), 0
+    )
 
 
 @pytest.mark.parametrize("size", [4, 4000])
@@ -138,7 +140,9 @@ def test_precision_reaches_every_product(route):
     def loss(x, w):
         return jm.sparse_matmul(x, w, precision="highest").sum()
 
-    traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(jnp.ones((2, 27)), random_matrix(UNEVEN))
+    traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(
+        jnp.ones((2, 27)), random_matrix(UNEVEN)
+    )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert len(products) >= 3

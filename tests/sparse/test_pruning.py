@@ -67,7 +67,9 @@ def test_only_the_pruned_layers_moments_move():
     assert after[0].count == 1
     for old, new in [(before[0].mu, after[0].mu), (before[0].nu, after[0].nu)]:
         assert new["a"] is old["a"]
-        assert_close(dense(new["b"]["a"]), dense(old["b"]["a"]) * params["b"]["a"].pattern.to_mask(), 0)
+        assert_close(
+            dense(new["b"]["a"]), dense(old["b"]["a"]) * params["b"]["a"].pattern.to_mask(), 0
+        )
 
 
 @pytest.mark.parametrize(
@@ -100,12 +102,17 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_state_fits_the_new_parameters(name):
-    optimizer, params = OPTIMIZERS[name], {"w": random_matrix(RAGGED), "frozen": random_matrix(RAGGED)}
+    optimizer, params = (
+        OPTIMIZERS[name],
+        {"w": random_matrix(RAGGED), "frozen": random_matrix(RAGGED)},
+    )
     state = optimizer.init(params)
     params = {key: jm.prune(w, (4, 3), 0.2) for key, w in params.items()}
     moved, fresh = jm.repattern(state, params), jax.eval_shape(optimizer.init, params)
     assert jax.tree.structure(moved) == jax.tree.structure(fresh)
-    assert list(map(np.shape, jax.tree.leaves(moved))) == list(map(np.shape, jax.tree.leaves(fresh)))
+    assert list(map(np.shape, jax.tree.leaves(moved))) == list(
+        map(np.shape, jax.tree.leaves(fresh))
+    )
 
 
 def test_repattern_refuses_what_cannot_follow():

@@ -46,7 +46,9 @@ def test_weight_decay_leaves_a_frozen_entry(way):
 
 @ways
 def test_a_frozen_nan_is_as_if_absent(way):
-    optimizer = optax.chain(optax.add_decayed_weights(0.1), optax.clip_by_global_norm(1), optax.lamb(0.1))
+    optimizer = optax.chain(
+        optax.add_decayed_weights(0.1), optax.clip_by_global_norm(1), optax.lamb(0.1)
+    )
 
     def loss(p):
         return jnp.sum(p**3)
@@ -85,7 +87,9 @@ def test_frozen_entries_keep_their_bits(way, name):
 @ways
 def test_entries_of_a_block_sparse_matrix(way):
     w, mask = random_matrix(RAGGED), np.tri(14, 11, dtype=bool)
-    result = train(way, optax.sgd(1.0), {"w": w}, {"w": mask}, lambda p: (jnp.ones(14) @ p["w"]).sum())
+    result = train(
+        way, optax.sgd(1.0), {"w": w}, {"w": mask}, lambda p: (jnp.ones(14) @ p["w"]).sum()
+    )
     assert_close(dense(result["w"]), dense(w) - (mask & RAGGED.to_mask()))
 
 
@@ -98,7 +102,9 @@ def test_a_line_search_sees_the_frozen_entries():
     @jax.jit
     def step(p, state):
         value, grad = jax.value_and_grad(loss)(p, 1.0)
-        updates, state = optimizer.update(grad, state, p, value=value, grad=grad, value_fn=loss, offset=1.0)
+        updates, state = optimizer.update(
+            grad, state, p, value=value, grad=grad, value_fn=loss, offset=1.0
+        )
         return optax.apply_updates(p, updates), state
 
     start = jnp.array([0.0, 3.0])
@@ -145,7 +151,11 @@ def test_combine_has_second_and_forward_derivatives():
 
 
 def test_a_prefix_covers_subtrees_and_odd_leaves_are_frozen():
-    params = {"layers": [{"w": np.ones((2, 3)), "act": jnp.tanh}] * 2, "gap": None, "n": np.array(3)}
+    params = {
+        "layers": [{"w": np.ones((2, 3)), "act": jnp.tanh}] * 2,
+        "gap": None,
+        "n": np.array(3),
+    }
     values, frozen = jm.partition(params, {"layers": [False, True], "gap": True, "n": True})
     assert list(map(np.shape, jax.tree.leaves(values))) == [(2, 3)]
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmask._sparse.product.plan import Plan
@@ -77,6 +78,6 @@ def _joined(gathered: Array) -> Array:
     return lax.collapse(gathered, 1, 3)
 
 
-def _put(array: Array, index: Array, values: Array) -> Array:
+def _put(array: Array, index: Array | np.ndarray, values: Array) -> Array:
     at = array.at[index]
     return at.set(values, mode="drop", wrap_negative_indices=False, unique_indices=True)

@@ -34,7 +34,7 @@ _product.defvjp(lambda x, tiles, plan: (_forward(x, tiles, plan), (x, tiles)), _
 
 
 def _summed(x: Array, tiles: Array, axis: int, lines: np.ndarray, count: int, plan: Plan) -> Array:
-    """Each line's sum of `x[t]` times tile `t`. Half floats are rounded once, as in `jnp.matmul`."""
+    """Each line's sum of `x[t]` times tile `t`. As in `jnp.matmul`, half floats round once."""
     wide = np.float32 if x.dtype in (jnp.float16, jnp.bfloat16) else x.dtype
     terms = plan.contract(x, 2, tiles, axis, wide)
     return jax.ops.segment_sum(terms, lines, count).astype(x.dtype)

@@ -103,7 +103,7 @@ def buckets(tiling: Tiling, bytes_per_tile: int, machine: Machine) -> list[Lines
     for end in _bucket_ends(lengths[queue]):
         if end <= done:
             continue
-        longest = lengths[queue[done]]
+        longest = int(lengths[queue[done]])
         most = max(1, machine.step_bytes // (longest * bytes_per_tile))
         steps = max(machine.min_steps, -(-(end - done) // most))
         group = -(-(end - done) // steps)
