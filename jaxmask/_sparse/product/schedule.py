@@ -43,7 +43,7 @@ CPU = Machine(
     min_steps=2,
     matrix=Cost(50, 0, 0),
     tile=Cost(16, 80, 5e5),
-    line=Cost(110, 22, 4e6),
+    line=Cost(110, 32, 4e6),
 )
 # A few large batched products. The costs are estimates, from the ratio of arithmetic to bandwidth.
 ACCELERATOR = Machine(
