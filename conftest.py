@@ -1,5 +1,8 @@
 """Settings for the tests and the doctests."""
 
+import os
+from importlib.util import find_spec
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -18,6 +21,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+PEERS = ("torch", "dice_ml", "dit", "kornia", "pytorch_metric_learning", "pyversity", "vendi_score")
+# CI sets the variable, so that a missing peer fails the run instead of leaving these tests out.
+WITH_PARITY = os.environ.get("JAXMASK_REQUIRE_PARITY") or all(map(find_spec, PEERS))
+collect_ignore = [] if WITH_PARITY else ["tests/parity"]
+
+
+def pytest_report_header():
+    return f"parity tests: {'on' if WITH_PARITY else 'off; they need the `parity` extra'}"
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,12 +1,6 @@
 import argparse
-import ctypes
 import importlib
-import os
-import platform
 import re
-
-# JAX would take most of a GPU's memory at start-up and leave PyTorch none.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from benchmarks import report
 from benchmarks.harness import measure
@@ -21,11 +15,6 @@ parser.add_argument("families", nargs="*", help=f"any of {', '.join(FAMILIES)}; 
 parser.add_argument("-k", default="", help="only the rows whose name matches this pattern")
 parser.add_argument("--wide", action="store_true", help="sweep sizes, dtypes and call styles")
 options = parser.parse_args()
-
-if platform.libc_ver()[0] == "glibc":
-    # Left alone, glibc hands some contenders fresh pages on every call and others none, by chance.
-    for option, size in ((-1, 2**30), (-2, 2**26), (-3, 2**25)):  # trim, top pad, mmap threshold
-        ctypes.CDLL(None).mallopt(option, size)
 
 print(report.HEADER)
 rows = []

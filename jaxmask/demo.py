@@ -1,5 +1,7 @@
 """Train a block-sparse network on handwritten digits: `python -m jaxmask.demo`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -17,7 +19,7 @@ STEPS, BATCH = 600, 128
 PICTURE = "jaxmask-demo.png"
 OPTIMIZER = optax.adamw(optax.cosine_decay_schedule(5e-3, STEPS), weight_decay=0.1)
 
-Params = dict[str, jm.BlockSparse | jax.Array]
+Params = dict[str, Any]
 
 
 def init(key: jax.Array) -> Params:
@@ -55,7 +57,7 @@ def step(params: Params, state: optax.OptState, images: jax.Array, labels: jax.A
     return optax.apply_updates(params, updates), state, active_share
 
 
-def draw(params: Params, active_shares: list, embeddings: np.ndarray, labels: np.ndarray) -> None:
+def draw(params: Params, active_shares: list, embeddings: jax.Array, labels: jax.Array) -> None:
     figure, (left, middle, right) = plt.subplots(1, 3, figsize=(13, 4), layout="constrained")
     left.plot(active_shares, linewidth=0.6)
     left.set(title="Share of hinges that are active", xlabel="step")
@@ -70,9 +72,8 @@ def draw(params: Params, active_shares: list, embeddings: np.ndarray, labels: np
 
 def main() -> None:
     images, labels = load_digits(return_X_y=True)
-    train_images, test_images, train_labels, test_labels = train_test_split(
-        images / 16, labels, test_size=0.25, stratify=labels, random_state=0
-    )
+    split = train_test_split(images / 16, labels, test_size=0.25, stratify=labels, random_state=0)
+    train_images, test_images, train_labels, test_labels = map(jnp.asarray, split)
     params = init(jax.random.key(0))
     state, active_shares = OPTIMIZER.init(params), []
     rng = np.random.default_rng(0)

@@ -60,7 +60,7 @@ def distances(
     if metric != "cosine":
         return _distances(metric, symmetric, *vary_alike(x, y, weights, needed))
     x, y = jax.tree.map(lambda points: unit_rows(points, weights), (x, y))
-    chords = _distances("sqeuclidean", symmetric, *vary_alike(x, y, weights, needed))
+    chords: Array = _distances("sqeuclidean", symmetric, *vary_alike(x, y, weights, needed))
     return _only(needed, y is None)(from_chords(chords, x, x if y is None else y))
 
 

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from jaxmask._core.sharding import on_any_mesh
 
@@ -51,7 +52,7 @@ def from_host(name: str, value: Any) -> Any:
     """Turn a list, a NumPy array or a torch tensor into something that `jit` takes unharmed."""
     if value is None or isinstance(value, float | jax.Array):
         return value
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value)
     array = np.asarray(value)
     if not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)):
@@ -73,7 +74,7 @@ def _without_wrapping(name: str, integers: np.ndarray) -> np.ndarray:
 
 
 def _as_option(name: str, value: Any) -> Hashable:
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         raise TypeError(
             f"`{name}` shapes the computation, so it cannot be traced. "
             "Pass a Python value, or name it in `jax.jit`'s `static_argnames`."

@@ -68,7 +68,7 @@ def on_any_mesh(fn: Callable[P, T]) -> Callable[P, T]:
         source = next((each for each in types if any(each.sharding.spec)), types[0])
         mesh = source.sharding.mesh
 
-        def run(out_sharding: Any) -> T:
+        def run(out_sharding: Any) -> Any:
             dynamic, rebuild = split_leaves((args, kwargs), lambda x: isinstance(x, jax.Array))
 
             def of_arrays(*arrays: Any) -> T:

@@ -28,13 +28,14 @@ class Progress(NamedTuple):
     """The picks so far, and what they leave of each sample in play.
 
     Attributes:
+        made: How many picks there are.
         picks: Positions among the samples in play, then -1.
         factor: The Cholesky factor, with a row for each pick.
         left: The squared length of each sample's part outside the span of the picks.
         size: The terms that made `left`, summed and amplified as their rounding errors are.
     """
 
-    count: Int[Array, ""]
+    made: Int[Array, ""]
     picks: Int[Array, " k"]
     factor: Float[Array, "k n"]
     left: Float[Array, " n"]
@@ -47,17 +48,17 @@ class Progress(NamedTuple):
         return self.quality * jnp.sqrt(jnp.where(real, self.left, 0))
 
     def among(self, samples: Array) -> "Progress":
-        return Progress(self.count, self.picks, *(each[..., samples] for each in self[2:]))
+        return Progress(self.made, self.picks, *(each[..., samples] for each in self[2:]))
 
     def extended(self, picks: Array, rows: Array, pivots: Array) -> "Progress":
         """With more picks. Those that are -1 come last and have rows of zeros."""
-        slots = self.count + jnp.arange(len(picks), dtype=jnp.int32)
+        slots = self.made + jnp.arange(len(picks), dtype=jnp.int32)
         amplified = safe_divide(self.diagonal[picks], pivots * pivots)
         left = self.left - sum(row * row for row in rows)
         return self._replace(
-            count=self.count + jnp.sum(picks >= 0, dtype=jnp.int32),
+            made=self.made + jnp.sum(picks >= 0, dtype=jnp.int32),
             picks=self.picks.at[slots].set(picks, mode="drop"),
-            factor=lax.dynamic_update_slice_in_dim(self.factor, rows, self.count, 0),
+            factor=lax.dynamic_update_slice_in_dim(self.factor, rows, self.made, 0),
             left=left.at[picks].set(0, mode="drop", wrap_negative_indices=False),
             size=self.size
             + sum(gain * row * row for gain, row in zip(amplified, rows, strict=True)),
@@ -71,11 +72,12 @@ def greedy(similarity: Similarity, diagonal: Array, quality: Array, k: int) -> I
     # The last round writes all its rows, wanted or not.
     factor = jnp.zeros((k + in_rounds * _PICKS_PER_ROUND, len(diagonal)), diagonal.dtype)
     quality = jnp.where(sound, jnp.abs(quality), 0)
-    start = Progress(jnp.int32(0), jnp.full(k, -1, jnp.int32), factor, *[diagonal] * 3, quality)
+    picks = jnp.full(k, -1, jnp.int32)
+    start = Progress(jnp.int32(0), picks, factor, diagonal, diagonal, diagonal, quality)
     (start,) = vary_alike(start)
     if in_rounds:
         return _in_rounds(similarity, start).picks
-    return _one_by_one(similarity(slice(None)), start, lambda count, gain, best: count < k).picks
+    return _one_by_one(similarity(slice(None)), start, lambda made, gain, best: made < k).picks
 
 
 def _one_by_one(
@@ -83,7 +85,7 @@ def _one_by_one(
     start: Progress,
     allowed: Callable[[Array, Array, Array], Array],
 ) -> Progress:
-    """Pick while `allowed(count, gain, best)` for the best sample, and it has anything to add."""
+    """Pick while `allowed(made, gain, best)` for the best sample, and it has anything to add."""
 
     def with_best(progress: Progress) -> tuple[Progress, Array, Array]:
         gains = progress.gains()
@@ -92,7 +94,7 @@ def _one_by_one(
 
     def goes_on(state: tuple[Progress, Array, Array]) -> Array:
         progress, gain, best = state
-        return (gain > 0) & allowed(progress.count, gain, best)
+        return (gain > 0) & allowed(progress.made, gain, best)
 
     def pick(state: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
         progress, _, best = state
@@ -112,27 +114,29 @@ def _in_rounds(similarity: Similarity, start: Progress) -> Progress:
         # Without the barrier, XLA folds the slices below into `top_k` and sorts everything.
         gains, ranking = lax.optimization_barrier(lax.top_k(progress.gains(), _CANDIDATES + 1))
         candidates = jnp.sort(ranking[:-1])
-        limit = jnp.minimum(progress.count + _PICKS_PER_ROUND, k)
+        limit = jnp.minimum(progress.made + _PICKS_PER_ROUND, k)
 
-        def allowed(count: Array, gain: Array, best: Array) -> Array:
+        def allowed(made: Array, gain: Array, best: Array) -> Array:
             wins_tie = (gain == gains[-1]) & (candidates[best] < ranking[-1])
-            return (count < limit) & ((gain > gains[-1]) | wins_tie)
+            return (made < limit) & ((gain > gains[-1]) | wins_tie)
 
         local = _one_by_one(similarity(candidates), progress.among(candidates), allowed)
 
-        slots = progress.count + jnp.arange(_PICKS_PER_ROUND, dtype=jnp.int32)
-        made, places = slots < local.count, local.picks[slots]
+        slots = progress.made + jnp.arange(_PICKS_PER_ROUND, dtype=jnp.int32)
+        is_new, places = slots < local.made, local.picks[slots]
         identity = jnp.eye(_PICKS_PER_ROUND, dtype=local.factor.dtype)
-        upper = jnp.where(made[:, None] & made[None, :], local.factor[slots][:, places], identity)
+        upper = jnp.where(
+            is_new[:, None] & is_new[None, :], local.factor[slots][:, places], identity
+        )
         solve = lax.linalg.triangular_solve(upper, identity, left_side=True, transpose_a=True)
-        picks = jnp.where(made, candidates[places], -1)
+        picks = jnp.where(is_new, candidates[places], -1)
         rows = matmul(
-            jnp.where(made[:, None], solve, 0), _outside(rows_of, progress, jnp.maximum(picks, 0))
+            jnp.where(is_new[:, None], solve, 0), _outside(rows_of, progress, jnp.maximum(picks, 0))
         )
         return progress.extended(picks, rows, jnp.diagonal(upper))
 
     def goes_on(progress: Progress) -> Array:
-        return (progress.count < k) & (progress.gains() > 0).any()
+        return (progress.made < k) & (progress.gains() > 0).any()
 
     return lax.while_loop(goes_on, one_round, start)
 

@@ -191,7 +191,7 @@ def _kept(
 
 
 def _gathered(
-    totals: tuple[Array, Array], axes: tuple[int, ...], keepdims: bool, axis_name: AxisName
+    totals: Any, axes: tuple[int, ...], keepdims: bool, axis_name: AxisName
 ) -> tuple[Array, Array]:
     totals = psum(totals, axis_name)
     return jax.tree.map(functools.partial(jnp.expand_dims, axis=axes if keepdims else ()), totals)
