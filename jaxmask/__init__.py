@@ -1,8 +1,62 @@
 """Masked losses, diversity metrics, sparse parameters and soft argmin for JAX."""
 
-from jaxmask._core.forward_mode import with_jvp as with_jvp
-from jaxmask._diversity import *  # noqa: F403
-from jaxmask._information import *  # noqa: F403
-from jaxmask._losses import *  # noqa: F403
-from jaxmask._softarg import *  # noqa: F403
-from jaxmask._sparse import *  # noqa: F403
+from jaxmask._core.forward_mode import with_jvp
+from jaxmask._diversity.coding import coding_rate
+from jaxmask._diversity.dpp import dpp_diversity, log_dpp_diversity
+from jaxmask._diversity.kernels import CosineKernel, ExponentialKernel, InverseKernel
+from jaxmask._diversity.pairwise import pairwise_distances
+from jaxmask._diversity.selection import select_diverse
+from jaxmask._diversity.vendi import vendi_score
+from jaxmask._information.loss import rate_distortion_loss
+from jaxmask._information.measures import expected_distortion, mutual_information
+from jaxmask._information.solver import RateDistortion, solve_rate_distortion
+from jaxmask._losses.accumulation import accumulate
+from jaxmask._losses.contrastive import contrastive_loss
+from jaxmask._losses.masking import masked_loss
+from jaxmask._losses.means import masked_mean, nonzero_mean, soft_count_nonzero, soft_nonzero_mean
+from jaxmask._losses.tokens import cross_entropy
+from jaxmask._losses.triplets import count_triplets, triplet_loss
+from jaxmask._softarg.soft_argmin import soft_argmax, soft_argmin
+from jaxmask._sparse.matrix import BlockSparse, sparse_matmul
+from jaxmask._sparse.partition import combine, partition
+from jaxmask._sparse.pattern import BlockPattern
+from jaxmask._sparse.pruning import prune, repattern
+from jaxmask._sparse.train_only import train_only
+
+__all__ = [
+    "BlockPattern",
+    "BlockSparse",
+    "CosineKernel",
+    "ExponentialKernel",
+    "InverseKernel",
+    "RateDistortion",
+    "accumulate",
+    "coding_rate",
+    "combine",
+    "contrastive_loss",
+    "count_triplets",
+    "cross_entropy",
+    "dpp_diversity",
+    "expected_distortion",
+    "log_dpp_diversity",
+    "masked_loss",
+    "masked_mean",
+    "mutual_information",
+    "nonzero_mean",
+    "pairwise_distances",
+    "partition",
+    "prune",
+    "rate_distortion_loss",
+    "repattern",
+    "select_diverse",
+    "soft_argmax",
+    "soft_argmin",
+    "soft_count_nonzero",
+    "soft_nonzero_mean",
+    "solve_rate_distortion",
+    "sparse_matmul",
+    "train_only",
+    "triplet_loss",
+    "vendi_score",
+    "with_jvp",
+]

@@ -21,7 +21,9 @@ def log_dpp(x, scale, feature_weights, quality, jitter, where):
 def mean_of_picks(x, where):
     """The indices have no gradient, so the suite checks what they select."""
     indices, valid = jm.select_diverse(x, 3, where=where)
-    picked = ((jnp.arange(len(x), dtype=indices.dtype)[:, None] == indices[None, :]) & valid[None, :]).any(1)
+    picked = (
+        (jnp.arange(len(x), dtype=indices.dtype)[:, None] == indices[None, :]) & valid[None, :]
+    ).any(1)
     # With no valid pick, the mean runs over all that is kept.
     return jm.masked_mean(x, (picked | ~valid[0] & jnp.asarray(where, bool))[:, None])
 
