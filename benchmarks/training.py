@@ -1,4 +1,4 @@
-"""One whole AdamW step of the demo's kind of model, beside the same step in plain JAX and PyTorch."""
+"""One whole AdamW step of a model like the demo's, beside plain JAX and PyTorch."""
 
 import functools
 

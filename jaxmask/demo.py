@@ -83,12 +83,11 @@ def main() -> None:
         active_shares.append(float(share))
 
     scores, embeddings = network(params, test_images)
+    final_share = np.mean(active_shares[-100:])
     stored = optax.tree.size(params)
     dense = sum(np.prod(weights.shape) for weights in params.values())
     print(f"held-out accuracy  {np.mean(scores.argmax(1) == test_labels):.1%}")
-    print(
-        f"active losses      {active_shares[0]:.1%} at first, {np.mean(active_shares[-100:]):.2%} at the end"
-    )
+    print(f"active losses      {active_shares[0]:.1%} at first, {final_share:.2%} at the end")
     print(f"parameters         {stored:,} stored, {dense:,} if dense")
     draw(params, active_shares, embeddings, test_labels)
     print(f"picture            {PICTURE}")

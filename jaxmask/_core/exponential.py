@@ -6,6 +6,9 @@ from jax import Array, lax
 
 from jaxmask._core.sharding import by_platform
 
+# The exponential of this is exactly zero, in float64 too.
+UNDERFLOW = -1000
+
 # A minimax fit of exp(r) for |r| <= log(2) / 2, good to 3e-9. Highest power first.
 _POLYNOMIAL = (0.0013814467, 0.008368781, 0.041668393, 0.1666652, 0.49999994, 1.0, 1.0)
 # log(2) in two parts. The first has so few bits that its multiples are exact.

@@ -11,12 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmask._core.exponential import exp_of_nonpositive
+from jaxmask._core.exponential import UNDERFLOW, exp_of_nonpositive
 from jaxmask._core.precision import matmul, nan_unless
 from jaxmask._information.measures import Matrix, Source
-
-# The exponential of this is exactly zero, in float64 too.
-_UNDERFLOW = -1000
 
 
 class _Saved(NamedTuple):
@@ -45,7 +42,7 @@ def _forward(
     largest = lax.stop_gradient(logits).max(1)
     is_empty = largest == -jnp.inf
     log_weights = logits - jnp.where(is_empty, 0, largest)[:, None]
-    log_weights = jnp.where(log_weights < _UNDERFLOW, _UNDERFLOW, log_weights)
+    log_weights = jnp.where(log_weights < UNDERFLOW, UNDERFLOW, log_weights)
     weights = exp_of_nonpositive(log_weights)
     # Only a symbol that never occurs can do without an output.
     totals = nan_unless(~is_empty | (source == 0), jnp.where(is_empty, 1, weights.sum(1)))

@@ -12,12 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmask._core.exponential import exp_of_nonpositive
+from jaxmask._core.exponential import UNDERFLOW, exp_of_nonpositive
 from jaxmask._softarg.bins import Bins, Cut, index_along
 from jaxmask._softarg.reductions import Arrays, lowest, totals
 
-# The exponential of this is exactly zero, in float64 too.
-_UNDERFLOW = -1000
 
 # One array per axis. None stands for 0, 1, ...
 Positions = tuple[Array | None, ...]
@@ -98,7 +96,7 @@ mean_position.defvjp(_forward, _backward)
 
 def _exponents(costs: Array, best: Array, temperature: Array) -> Array:
     """The logarithm of each weight, kept finite so that a masked bin's derivatives are zero."""
-    floor = lax.stop_gradient(_UNDERFLOW * temperature)
+    floor = lax.stop_gradient(UNDERFLOW * temperature)
     gaps = best - costs
     return jnp.where(gaps < floor, floor, gaps) * (1 / temperature)
 
