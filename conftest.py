@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 import jaxmask
 
+# Several workers may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(

@@ -176,6 +176,19 @@ def mapped_dpp(*shape):
     }
 
 
+def ascent(n, d, steps):
+    """Small sets are optimised inside a loop, where the cost of a call is paid once."""
+
+    def climb(diversity, x):
+        return jax.lax.fori_loop(0, steps, lambda _, x: x + jax.grad(diversity)(x), x)
+
+    x = points(n, d)
+    return {
+        OURS: jitted(functools.partial(climb, jm.dpp_diversity), x),
+        "plain JAX": jitted(functools.partial(climb, lambda x: jnp.exp(plain_dpp(x))), x),
+    }
+
+
 def called_dpp(n, d):
     x = points(n, d)
     return {OURS: eager(jm.log_dpp_diversity, x), "plain JAX": eager(plain_dpp, x)}
@@ -195,6 +208,7 @@ WORKLOADS = [
     row("`log_dpp_diversity`, 256 × 128, ten clusters", dpp, 256, 128, spread=0.1),
     row("`log_dpp_diversity`, 1024 × 128, Manhattan", dpp, 1024, 128, metric="manhattan"),
     row("`dpp_diversity`, 10 × 100", dpp, 10, 100, log=False),
+    row("`dpp_diversity`, 10 × 100, 100 steps of ascent in one loop", ascent, 10, 100, 100),
     row("`vendi_score`, 100,000 × 128", vendi_gradient, 100_000, 128),
     row("`vendi_score`, 100,000 × 128, value only", vendi_value, 100_000, 128),
     row("`select_diverse`, 100 of 100,000 × 128, cosine", selection, 100_000, 128, 100, True, True),

@@ -34,12 +34,18 @@ def publish(rows: list[str], *, wide: bool) -> None:
     hardware = jax.devices()[0].device_kind
     if backend == "cpu":
         hardware = f"{os.cpu_count()} {platform.machine()} cores"
-    title = f"# {backend.upper()} figures" + (", wide sweep" if wide else "")
+    name, title = backend, f"# {backend.upper()} figures"
+    software = f"JAX {jax.__version__}"
+    if wide:  # the sweep needs no PyTorch, so it runs on every supported JAX
+        release = ".".join(jax.__version__.split(".")[:2])
+        name, title = f"{name}-wide-{release}", f"{title}: the wide sweep on JAX {release}"
+    else:
+        software += f" and PyTorch {version('torch')}"
     source = (
-        f"Written by `python -m benchmarks{' --wide' * wide}` on {hardware}, with JAX "
-        f"{version('jax')} and PyTorch {version('torch')}. See [the method](../benchmarks.md)."
+        f"Written by `python -m benchmarks{' --wide' * wide}` on {hardware}, with {software}. "
+        "See [the method](../benchmarks.md)."
     )
-    page = TABLES / f"{backend}{'-wide' * wide}.md"
+    page = TABLES / f"{name}.md"
     page.write_text("\n".join([title, "", source, "", HEADER, *rows, ""]), encoding="utf-8")
 
 

@@ -54,6 +54,11 @@ def from_host(name: str, value: Any) -> Any:
         return value
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"`{name}` is a NumPy masked array, whose mask JAX would drop. "
+            f"Pass `{name}.data`, and `where=~np.ma.getmaskarray({name})`."
+        )
     array = np.asarray(value)
     if not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)):
         raise TypeError(f"`{name}` must be an array of numbers, got {value!r:.60}.")

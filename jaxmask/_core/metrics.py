@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.precision import power_of_two_below, safe_divide, safe_sqrt
@@ -50,14 +50,22 @@ def weighted(rows: Array, weights: Array | None) -> Array:
 
 def power(metric: Metric) -> Callable[[Array], Array]:
     """One feature's term, from its difference."""
-    return jnp.abs if metric == "manhattan" else jnp.square
+    return _absolute if metric == "manhattan" else jnp.square
 
 
 def slope(metric: Metric) -> Callable[[Array], Array]:
     """Proportional to the derivative of `power`."""
-    if metric != "manhattan":
-        return jnp.positive
-    return lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x))  # `jnp.sign`, in fewer steps
+    return _sign if metric == "manhattan" else jnp.positive
+
+
+def _sign(x: Array) -> Array:
+    """`jnp.sign`, in fewer instructions."""
+    return jnp.where(x > 0, 1, jnp.where(x < 0, -1, lax.stop_gradient(x)))
+
+
+# `jnp.abs` has slope 1 at zero, and second derivatives must agree with the first that it is 0.
+_absolute = jax.custom_jvp(lambda x: jnp.abs(x))
+_absolute.defjvps(lambda tangent, _, x: tangent * _sign(x))
 
 
 def summed_powers(

@@ -1,5 +1,8 @@
 """Arithmetic that keeps its precision on any device, and stays finite at zero."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +22,18 @@ def nan_unless(valid: Array, value: Array) -> Array:
     # 0 / 0 and not a NaN constant, which `jax_debug_nans` would trip over on valid input.
     flag = valid.astype(value.dtype)
     return value * (flag / flag)
+
+
+@jax.custom_jvp
+def divide(x: Array, y: Array) -> Array:
+    """`x / y`. JAX's own derivative squares `y`, which overflows beyond 1e±19."""
+    return x / y
+
+
+@divide.defjvp
+def _divide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    ratio = divide(*primals)
+    return ratio, (tangents[0] - ratio * tangents[1]) / primals[1]
 
 
 def safe_sqrt(x: Array) -> Array:

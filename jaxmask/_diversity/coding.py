@@ -51,11 +51,11 @@ def coding_rate(
         x, count = jnp.where(kept[:, None], x, 0), jnp.maximum(kept.astype(x.dtype).sum(), 1)
     a = x * ((x.shape[1] / count) ** 0.5 / nan_unless(eps > 0, eps))
     # The two Gram matrices have the same nonzero eigenvalues, so the smaller one will do.
-    return _rate(a if len(a) >= a.shape[1] else a.T)
+    return rate(a if len(a) >= a.shape[1] else a.T)
 
 
 @jax.custom_vjp
-def _rate(a: Float[Array, "long short"]) -> Array:
+def rate(a: Float[Array, "long short"]) -> Array:
     """`logdet(I + a.T @ a) / 2`, whose gradient the factorisation gives for one more matmul."""
     return _rate_and_slope(a)[0]
 
@@ -64,7 +64,7 @@ def _backward(slope: Array, cotangent: Array) -> tuple[Array]:
     return (cotangent * slope,)
 
 
-_rate.defvjp(lambda a: _rate_and_slope(a)[:2], _backward)
+rate.defvjp(lambda a: _rate_and_slope(a)[:2], _backward)
 
 
 @jax.custom_jvp
@@ -81,7 +81,7 @@ def _rate_and_slope(a: Array) -> tuple[Array, Array, Array]:
         return jnp.log(jnp.abs(jnp.diagonal(r))).sum(), matmul(upper, root.T), matmul(root, root.T)
 
     swamped = ~(jnp.mean((1 + jnp.diagonal(gram)) * jnp.diagonal(inverse)) < _AMPLIFICATION)
-    rate, slope, inverse = only_if(
+    value, slope, inverse = only_if(
         swamped, by_qr, lambda: (log_det / 2, matmul(a, inverse), inverse)
     )
 
@@ -89,15 +89,15 @@ def _rate_and_slope(a: Array) -> tuple[Array, Array, Array]:
     # (s + s / (1 + s)) / 2 is log(1 + s) to within s³ / 6.
     small_rate = (jnp.trace(gram) + jnp.sum(gram * inverse)) / 4
     small = jnp.sum(gram * gram) < jnp.finfo(a.dtype).eps ** (2 / 3)
-    return jnp.where(small, small_rate, rate), slope, inverse
+    return jnp.where(small, small_rate, value), slope, inverse
 
 
 @_rate_and_slope.defjvp
 def _second_derivative(primals: Any, tangents: Any) -> Any:
     """The closed form, so that no derivative runs through a factorisation that failed."""
     (a,), (of_a,) = primals, tangents
-    rate, slope, inverse = _rate_and_slope(a)
+    value, slope, inverse = _rate_and_slope(a)
     half = matmul(matmul(slope.T, of_a), inverse)
     of_inverse = -(half + half.T)
     of_slope = matmul(of_a, inverse) + matmul(a, of_inverse)
-    return (rate, slope, inverse), (jnp.sum(slope * of_a), of_slope, of_inverse)
+    return (value, slope, inverse), (jnp.sum(slope * of_a), of_slope, of_inverse)

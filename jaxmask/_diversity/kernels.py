@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -13,7 +14,7 @@ from jaxmask._core.checks import ArrayLike, as_scalar, check_choice
 from jaxmask._core.distances import distances
 from jaxmask._core.entry import from_host, jitted
 from jaxmask._core.metrics import METRICS, Metric, unit_rows
-from jaxmask._core.precision import matmul, nan_unless
+from jaxmask._core.precision import divide, matmul, nan_unless
 from jaxmask._diversity.samples import as_feature_weights, as_point_sets
 
 
@@ -36,7 +37,7 @@ def _matrix(kernel: Kernel, x: ArrayLike, y: ArrayLike | None) -> Array:
     return kernel.matrix(*as_point_sets(x, y))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class DistanceKernel(Kernel):
     """A function of `distance / scale` that falls from 1, at first with slope -1."""
 
@@ -50,9 +51,19 @@ class DistanceKernel(Kernel):
             weights = from_host("feature_weights", self.feature_weights)
             object.__setattr__(self, "feature_weights", weights)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DistanceKernel) and self._content() == other._content()
+
+    def __hash__(self) -> int:
+        return hash(self._content())
+
+    def _content(self) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(self)
+        return structure, *(tuple(np.ravel(leaf).tolist()) for leaf in leaves)
+
     def matrix(self, x: Array, y: Array | None) -> Array:
         scale, weights = self.parameters(x)
-        return self.profile(distances(x, y, self.metric, weights=weights) / scale)
+        return self.profile(divide(distances(x, y, self.metric, weights=weights), scale))
 
     def parameters(self, x: Array) -> tuple[Array, Array | None]:
         """The scale and the feature weights, checked and in the dtype of `x`."""
@@ -71,7 +82,7 @@ class DistanceKernel(Kernel):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class InverseKernel(DistanceKernel):
     """The similarity `1 / (1 + d / scale)`.
 
@@ -96,7 +107,7 @@ class InverseKernel(DistanceKernel):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class ExponentialKernel(DistanceKernel):
     """The similarity `exp(-d / scale)`. With `metric="sqeuclidean"` it is the Gaussian kernel.
 

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxmask._core.branching import only_if
 from jaxmask._core.metrics import Metric, unit_rows, weighted, working_unit
-from jaxmask._core.precision import safe_divide
+from jaxmask._core.precision import divide, safe_divide
 from jaxmask._core.sums import any_of, sum_over
 from jaxmask._diversity.factor import Factored
 from jaxmask._diversity.kernels import DistanceKernel
@@ -41,7 +41,7 @@ class Geometry(NamedTuple):
     @property
     def distance(self) -> Float[Array, "n n"]:
         """In units of the scale."""
-        return self.unscaled / self.kernel.parameters(self.x)[0]
+        return divide(self.unscaled, self.kernel.parameters(self.x)[0])
 
     def matrix(self) -> Float[Array, "n n"]:
         return assemble(self.kernel.profile(self.distance), self.gain, self.ridge)

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_float
 from jaxmask._core.precision import nan_unless
+from jaxmask._core.sharding import on_any_mesh
 from jaxmask._diversity.kernels import Kernel
 from jaxmask._diversity.samples import as_kept, as_samples
 
@@ -40,7 +41,7 @@ def resolve(
     if isinstance(kernel, str):
         return x, None, sample_axis
     samples, _ = as_samples(x, sample_axis, where)
-    return call_kernel(kernel, samples, samples), None, None
+    return on_any_mesh(lambda x: call_kernel(kernel, x, x))(samples), None, None
 
 
 def call_kernel(kernel: Callable[[Array, Array], ArrayLike], x: Array, y: Array) -> Array:

@@ -11,12 +11,13 @@ from jaxmask._core.first_order import first_order_only
 from jaxmask._core.precision import matmul, nan_unless, safe_divide, safe_sqrt
 from jaxmask._core.sharding import vary_alike
 from jaxmask._diversity.gram import direction_gram
-from jaxmask._diversity.kernels import CosineKernel, Kernel, with_device_leaves
+from jaxmask._diversity.kernels import CosineKernel, DistanceKernel, Kernel, with_device_leaves
 from jaxmask._diversity.samples import as_samples, per_sample
 from jaxmask._diversity.sources import KernelLike, as_kernel_matrix, resolve
 
-# An eigenvalue within this many roundings of zero, beside the largest, is taken for zero.
-_NOISE = 8
+# Entries are taken to be off by this many roundings, and by more if they are long sums.
+_NOISE = 4
+_LONGEST_SUM = 2048
 
 
 def vendi_score(
@@ -77,8 +78,16 @@ def _vendi(
     else:
         matrix = root * (x if kernel is None else kernel.matrix(x, None)) * root.T
     values = _eigenvalues(matrix)
-    valid = order >= 0 if slack is None else (order >= 0) & (values[0] >= -slack * values[-1])
-    return nan_unless(valid, _effective_number(values, order))
+    # Independent errors in a matrix's entries move its eigenvalues by sqrt(size) times as much.
+    terms = min(max(x.shape), _LONGEST_SUM)
+    roundings = max(_NOISE, terms**0.5 * isinstance(kernel, CosineKernel))
+    noise = roundings * len(matrix) ** 0.5 * jnp.finfo(x.dtype).eps * jnp.diagonal(matrix).max()
+    valid = order >= 0
+    if slack is not None:
+        valid &= values.min() >= -slack * values.max()
+    if isinstance(kernel, DistanceKernel):
+        valid &= jnp.isfinite(x).all()
+    return nan_unless(valid, _effective_number(values, noise, order))
 
 
 @jax.custom_vjp
@@ -88,8 +97,7 @@ def _eigenvalues(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
 
 
 def _eigenvalues_forward(matrix: Array) -> tuple[Array, Array]:
-    vectors, values = _eigh(matrix)
-    return values, vectors
+    return first_order_only("vendi_score", _eigenpairs)(matrix)
 
 
 def _eigenvalues_backward(vectors: Array, cotangent: Array) -> tuple[Array]:
@@ -97,18 +105,19 @@ def _eigenvalues_backward(vectors: Array, cotangent: Array) -> tuple[Array]:
 
 
 _eigenvalues.defvjp(_eigenvalues_forward, _eigenvalues_backward)
-_eigh = first_order_only(
-    "vendi_score", lambda matrix: lax.linalg.eigh(matrix, symmetrize_input=False)
-)
 
 
-def _effective_number(values: Array, order: Array) -> Array:
-    """`exp` of the Rényi entropy of ascending eigenvalues, with those that are noise left out."""
+def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
+    """The solver's values err beside the largest; Rayleigh quotients only beside the entries."""
+    vectors, _ = lax.linalg.eigh(matrix, symmetrize_input=False)
+    return jnp.sum(vectors * matmul(matrix, vectors), 0), vectors
+
+
+def _effective_number(values: Array, noise: Array, order: Array) -> Array:
+    """`exp` of the Rényi entropy of the eigenvalues that stand above the noise."""
     eps = jnp.finfo(values.dtype).eps
-    values = safe_divide(values, lax.stop_gradient(values[-1]))
-    # Orders below 1 magnify small shares, so they allow for the worst that the solver does.
-    noise = _NOISE * eps * jnp.where(order < 1, max(1.0, len(values) ** 0.5 / 2), 1.0)
     real = ~(values <= noise)
+    values = safe_divide(values, lax.stop_gradient(values.max()))
     # A zero eigenvalue that grew would still take its share from the others.
     total = jnp.where(real, values, values - lax.stop_gradient(values)).sum()
     share = jnp.where(real, safe_divide(values, total), 0)
@@ -122,8 +131,8 @@ def _effective_number(values: Array, order: Array) -> Array:
     series = -(mean + step * (m2 / 2 + step * (m3 / 6 + step * (m4 - 3 * m2**2) / 24)))
 
     order = jnp.where(near_one | infinite, 2, order)
-    largest = log_share[-1]
+    largest = log_share[values.argmax()]
     powers = jnp.where(real, jnp.exp(order * jnp.where(real, log_share - largest, 0)), 0)
-    formula = (order * largest + jnp.log(jnp.where(real[-1], powers.sum(), 1))) / (1 - order)
+    formula = (order * largest + jnp.log(jnp.where(real.any(), powers.sum(), 1))) / (1 - order)
     entropy = jnp.where(near_one, series, jnp.where(infinite, -largest, formula))
-    return jnp.where(real[-1], jnp.exp(entropy), 0)
+    return jnp.where(real.any(), jnp.exp(entropy), 0)

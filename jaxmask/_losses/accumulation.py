@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxmask._core.checks import ArrayLike, as_int, as_scalar
+from jaxmask._core.entry import from_host
 from jaxmask._core.precision import nan_unless
 
 
@@ -94,7 +95,12 @@ def accumulate(
         result, inner_state = lax.cond((micro_step == 0) & (state.total_count != 0), step, wait)
         return result, state._replace(micro_step=micro_step, inner_state=inner_state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    def update_from_host(
+        updates: Any, state: Any, params: Any = None, *, count: Any = None, **extra: Any
+    ) -> Any:
+        return update(updates, state, params, count=from_host("count", count), **extra)
+
+    return optax.GradientTransformationExtraArgs(init, update_from_host)
 
 
 def _add(state: AccumulateState, grads: optax.Updates, count: Array) -> AccumulateState:

@@ -1,5 +1,6 @@
 """Making any per-example loss safe against what lies behind a mask."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -41,22 +42,22 @@ def masked_loss(fn: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"`fn` must be a function such as `optax.huber_loss`, got {fn!r:.60}.")
 
     # Traces are cached by function, and `fn` may be a module that is mutable or has no hash.
-    def per_example(*arrays: Array) -> Any:
-        return fn(*arrays)
+    return functools.partial(_masked_loss, functools.partial(fn))
 
-    def loss(*arrays: ArrayLike, where: ArrayLike | None, **options: Any) -> Any:
-        filled, anything_kept = _fill(arrays, where, options.get("axis_name"))
-        # `fn` is left unjitted, or each new lambda or `functools.partial` would be compiled anew.
-        pure, parameters = jax.closure_convert(per_example, *filled)
-        losses = pure(*filled, *(_trainable_if(anything_kept, each) for each in parameters))
-        if where is not None and jnp.ndim(losses) < np.ndim(where):
-            raise ValueError(
-                f"`where` has shape {np.shape(where)}, but `fn` gave shape {jnp.shape(losses)}. "
-                "It must give one loss per example, and leave the averaging to `masked_loss`."
-            )
-        return masked_mean(losses, where, **options)
 
-    return loss
+def _masked_loss(
+    fn: Callable[..., Any], /, *arrays: ArrayLike, where: ArrayLike | None, **options: Any
+) -> Any:
+    filled, anything_kept = _fill(arrays, where, options.get("axis_name"))
+    # `fn` is left unjitted, or each new lambda or `functools.partial` would be compiled anew.
+    pure, parameters = jax.closure_convert(fn, *filled)
+    losses = pure(*filled, *(_trainable_if(anything_kept, each) for each in parameters))
+    if where is not None and jnp.ndim(losses) < np.ndim(where):
+        raise ValueError(
+            f"`where` has shape {np.shape(where)}, but `fn` gave shape {jnp.shape(losses)}. "
+            "It must give one loss per example, and leave the averaging to `masked_loss`."
+        )
+    return masked_mean(losses, where, **options)
 
 
 @jitted("axis_name", arrays=lambda name, arrays: [from_host(name, each) for each in arrays])

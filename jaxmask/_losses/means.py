@@ -17,10 +17,10 @@ from jaxmask._core.checks import (
     check_broadcasts,
 )
 from jaxmask._core.entry import jitted
-from jaxmask._core.precision import nan_unless
+from jaxmask._core.precision import divide, nan_unless
 from jaxmask._core.sharding import AxisName, psum, vary_alike
 from jaxmask._losses.totals import (
-    soft_total_and_count,
+    soft_parts,
     total_and_count,
     weighted_total_and_weight,
 )
@@ -128,7 +128,8 @@ def soft_count_nonzero(
         >>> print(jm.soft_count_nonzero([0.0, 1.0, -3.0], eps=1.0))
         1.25
     """
-    return _soft_totals(x, eps, where, axis, keepdims, axis_name)[1]
+    _, (above, below, _) = _soft_parts(x, eps, where, axis, keepdims, axis_name)
+    return above + below
 
 
 @jitted(*_REDUCTION)
@@ -157,27 +158,21 @@ def soft_nonzero_mean(
         >>> print(jm.soft_nonzero_mean([0.0, 1.0, 3.0], eps=1.0))
         3.2
     """
-    return mean_of(*_soft_totals(x, eps, where, axis, keepdims, axis_name), empty=empty)
+    eps, (above, below, excess) = _soft_parts(x, eps, where, axis, keepdims, axis_name)
+    # `sum(x)` is `eps * (above - below) + excess`. Far below `eps` the first term is nearly all of
+    # it, and nearly `±eps * count`, so that constant comes out before it can swamp the gradient.
+    side = jnp.where(above < below, -eps, eps)
+    fewer = jnp.where(above < below, above, below)
+    mean = side + mean_of(excess - 2 * side * fewer, above + below, empty=0.0)
+    return jnp.where(above + below == 0, as_scalar("empty", empty, mean.dtype), mean)
 
 
 def mean_of(total: Array, count: Array, *, empty: ArrayLike, return_count: bool = False) -> Any:
     """`total / count`, or `empty` with a zero gradient where the count is zero."""
-    nothing = count == 0
-    mean = _divide(total, jnp.where(nothing, 1, count))
+    nothing = (count == 0) & ~jnp.isnan(total)
+    mean = divide(total, jnp.where(count == 0, 1, count))
     mean = jnp.where(nothing, as_scalar("empty", empty, total.dtype), mean)
     return (mean, count) if return_count else mean
-
-
-@jax.custom_jvp
-def _divide(total: Array, count: Array) -> Array:
-    return total / count
-
-
-@_divide.defjvp
-def _divide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """JAX's own rule squares the count, which overflows for weights under 1e-19."""
-    mean = _divide(*primals)
-    return mean, (tangents[0] - mean * tangents[1]) / primals[1]
 
 
 def _kept(
@@ -192,20 +187,20 @@ def _kept(
 
 def _gathered(
     totals: Any, axes: tuple[int, ...], keepdims: bool, axis_name: AxisName
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     totals = psum(totals, axis_name)
     return jax.tree.map(functools.partial(jnp.expand_dims, axis=axes if keepdims else ()), totals)
 
 
-def _soft_totals(
+def _soft_parts(
     x: ArrayLike,
     eps: ArrayLike,
     where: ArrayLike | None,
     axis: Axis,
     keepdims: bool,
     axis_name: AxisName,
-) -> tuple[Array, Array]:
+) -> tuple[Array, tuple[Array, ...]]:
     x, _, axes = _kept(x, where, axis)
     eps = as_scalar("eps", eps, x.dtype)
-    totals = soft_total_and_count(*vary_alike(x, nan_unless(eps > 0, eps)), axes)
-    return _gathered(totals, axes, keepdims, axis_name)
+    parts = soft_parts(*vary_alike(x, nan_unless(eps > 0, eps)), axes)
+    return eps, _gathered(parts, axes, keepdims, axis_name)

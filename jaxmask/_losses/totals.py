@@ -50,8 +50,8 @@ weighted_total_and_weight.defvjp(_weighted_forward, _weighted_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def soft_total_and_count(x: Array, eps: Array, axes: Axes) -> Pair:
-    """`sum(x)` and `sum(|x| / (|x| + eps))`.
+def soft_parts(x: Array, eps: Array, axes: Axes) -> tuple[Array, ...]:
+    """With `f = |x| / (|x| + eps)`: the sum of `f` above zero, the same below, and `sum(x * f)`.
 
     The quotient rule would subtract two nearly equal terms wherever `|x|` is far above `eps`.
     """
@@ -59,22 +59,24 @@ def soft_total_and_count(x: Array, eps: Array, axes: Axes) -> Pair:
 
 
 def _soft_forward(x: Array, eps: Array, axes: Axes) -> tuple[Any, Pair]:
-    return (x.sum(axes), _soft_flag(x, eps).sum(axes)), (x, eps)
+    signed = jnp.where(jnp.isinf(x), jnp.sign(x), x / (_size(x) + eps))
+    parts = jnp.maximum(signed, 0), jnp.maximum(-signed, 0), x * jnp.abs(signed)
+    return tuple(part.sum(axes) for part in parts), (x, eps)
 
 
-def _soft_backward(axes: Axes, saved: Pair, cotangents: Pair) -> Pair:
+def _soft_backward(axes: Axes, saved: Pair, cotangents: tuple[Array, ...]) -> Pair:
     x, eps = saved
-    of_total, of_count = (jnp.expand_dims(each, axes) for each in cotangents)
+    of_above, of_below, of_excess = (jnp.expand_dims(each, axes) for each in cotangents)
+    # At zero, the mean of the slopes on either side.
+    of_signed = jnp.where(x > 0, of_above, jnp.where(x < 0, -of_below, (of_above - of_below) / 2))
     inverse = 1 / (_size(x) + eps)
-    shared = of_count * inverse
-    return of_total + shared * (eps * inverse) * jnp.sign(x), -jnp.sum(shared * _soft_flag(x, eps))
+    signed = jnp.where(jnp.isinf(x), jnp.sign(x), x * inverse)
+    flag = _size(signed)
+    of_x = of_signed * inverse * (eps * inverse) + of_excess * flag * (2 - flag)
+    return of_x, -jnp.sum(signed * (of_signed * inverse + of_excess * flag))
 
 
-soft_total_and_count.defvjp(_soft_forward, _soft_backward)
-
-
-def _soft_flag(x: Array, eps: Array) -> Array:
-    return jnp.where(jnp.isinf(x), 1, _size(x) / (_size(x) + eps))
+soft_parts.defvjp(_soft_forward, _soft_backward)
 
 
 def _size(x: Array) -> Array:

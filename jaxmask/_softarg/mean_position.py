@@ -16,7 +16,6 @@ from jaxmask._core.exponential import UNDERFLOW, exp_of_nonpositive
 from jaxmask._softarg.bins import Bins, Cut, index_along
 from jaxmask._softarg.reductions import Arrays, lowest, totals
 
-
 # One array per axis. None stands for 0, 1, ...
 Positions = tuple[Array | None, ...]
 # The values, the temperature, the positions and the mask.

@@ -43,9 +43,14 @@ CASES = [
     Case(
         "dpp_diversity",
         lambda x, where: jm.dpp_diversity(x, kernel=jm.CosineKernel(), where=where),
-        (rng.normal(size=(8, 12)),),
+        (rng.normal(size=(8, 6)),),
         empty=1.0,
         **masked,
+    ),
+    Case(
+        "log_dpp_diversity-low-rank",
+        lambda x, jitter: jm.log_dpp_diversity(x, kernel=jm.CosineKernel(), jitter=jitter),
+        (x, 0.1),
     ),
     Case(
         "vendi_score",

@@ -72,3 +72,14 @@ def test_each_device_takes_its_own_branch_in_shard_map():
     values, gradients = jax.device_get(jax.jit(mapped)(sets))
     for x, value, gradient in zip(sets, values, gradients, strict=True):
         assert_close((value, gradient), step(x), 1e-4)
+
+
+def test_own_kernel_on_explicit_axes():
+    def diversity(x):
+        return jm.log_dpp_diversity(x, kernel=lambda a, b: (1 + a @ b.T) ** 3)
+
+    x = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
+    expected, x = jax.value_and_grad(diversity)(x), split(x, AxisType.Explicit)
+    with jax.set_mesh(x.sharding.mesh):
+        assert_close(jax.jit(jax.value_and_grad(diversity))(x), expected, 1e-4)
+        assert_close(diversity(x), expected[0], 1e-4)

@@ -284,3 +284,55 @@ def test_memory_has_no_term_in_n_squared_d():
 def test_errors(shape, options, error, message):
     with pytest.raises(error, match=message):
         jm.dpp_diversity(np.ones(shape), **options)
+
+
+def test_manhattan_hessian_where_points_share_a_coordinate():
+    """With the slope at a corner held at 0, the distances are linear in the points."""
+    signs = np.sign(TRIANGLE[:, None] - TRIANGLE[None])
+
+    def linear(x):
+        return jnp.linalg.slogdet(1 / (1 + jnp.sum(signs * (x[:, None] - x[None]), -1)))[1]
+
+    hessian = jax.hessian(jm.log_dpp_diversity)(TRIANGLE, kernel=jm.InverseKernel("manhattan"))
+    assert_close(hessian, jax.hessian(linear)(TRIANGLE))
+
+
+@pytest.mark.parametrize("jitter", [1e-2, 1e-8])
+def test_cosine_kernel_with_jitter_and_more_samples_than_features(jitter):
+    x = np.random.default_rng(0).normal(size=(100, 16))
+    length = np.linalg.norm(x, axis=1, keepdims=True)
+    unit = x / length
+    small = unit.T @ unit + jitter * np.eye(16)
+    of_unit = 2 * unit @ np.linalg.inv(small)
+    gradient = (of_unit - unit * np.sum(unit * of_unit, 1, keepdims=True)) / length
+    value = np.linalg.slogdet(unit @ unit.T + jitter * np.eye(100))[1]
+    result = jax.value_and_grad(jm.log_dpp_diversity)(x, kernel=jm.CosineKernel(), jitter=jitter)
+    assert_close(result, (value, gradient))
+
+
+@pytest.mark.parametrize("x", [[[np.nan, 1]], [[0, 0], [1, 0], [np.inf, 0]]])
+@pytest.mark.parametrize("metric", [jm.log_dpp_diversity, jm.vendi_score])
+def test_a_sample_that_is_not_finite_shows(x, metric):
+    assert np.isnan(metric(x, kernel=jm.InverseKernel()))
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_gradient_of_an_extreme_scale(size):
+    def slope(size):
+        kernel = jm.ExponentialKernel("sqeuclidean", size**2)
+        return jax.grad(lambda k: jm.log_dpp_diversity(TRIANGLE * size, kernel=k))(kernel).scale
+
+    assert_close(slope(size) * size**2, slope(1.0))
+
+
+def test_kernels_compare_by_content():
+    kernels = [
+        jm.InverseKernel(feature_weights=each) for each in ((1, 2), np.array([1.0, 2]), [1, 3])
+    ]
+    assert len({*kernels, jm.ExponentialKernel(feature_weights=(1, 2))}) == 3
+
+
+def test_valid_but_singular_input_makes_no_nan_under_debug_nans():
+    with jax.debug_nans():
+        for kernel in (jm.InverseKernel(), jm.CosineKernel()):
+            assert jax.value_and_grad(jm.dpp_diversity)(jnp.ones((3, 2)), kernel=kernel)[0] == 0

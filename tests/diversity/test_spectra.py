@@ -127,3 +127,30 @@ def test_coding_rate_of_collapsed_samples(shape):
 def test_the_smaller_gram_matrix_is_used(metric, shape):
     x = jax.ShapeDtypeStruct(shape, jnp.float32)
     assert temporary_bytes(jax.grad(metric), x) < 8 * 4 * x.size
+
+
+@pytest.mark.parametrize("order", [0.5, 0.999])
+def test_vendi_keeps_eigenvalues_that_are_small_but_real(order):
+    rng = np.random.default_rng(0)
+    plane = np.tile(rng.random((500, 2)), (2, 1))
+    for x, kernel in (
+        (plane, jm.InverseKernel()),
+        (rng.normal(size=(300, 256)) + 5, jm.CosineKernel()),
+    ):
+        expected = reference.vendi(reference.kernel_matrix(x, kernel), order)
+        assert_close(jm.vendi_score(x, kernel=kernel, order=order), expected, 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(5000, 4), (3, 2), (200, 300), (20_000, 64)])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_vendi_of_order_zero_is_the_rank(shape, rank):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        basis = rng.normal(size=(rank, shape[1]))
+        copies, mixtures = (
+            basis[np.arange(shape[0]) % rank],
+            rng.normal(size=(shape[0], rank)) @ basis,
+        )
+        assert_close(
+            np.array([jm.vendi_score(x, order=0.0) for x in (copies, mixtures)]), np.full(2, rank)
+        )

@@ -1,3 +1,5 @@
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -108,3 +110,8 @@ def test_a_loss_that_is_not_per_example():
         jm.masked_loss(jnp.mean)(A[..., 0], where=WHERE)
     with pytest.raises(TypeError, match="`fn` must be a function"):
         jm.masked_loss(A)
+
+
+def test_it_can_be_pickled():
+    loss = pickle.loads(pickle.dumps(jm.masked_loss(optax.squared_error)))
+    assert loss([1.0, 1.0], [3.0, np.nan], where=[1, 0]) == 4

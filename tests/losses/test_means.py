@@ -127,3 +127,21 @@ def test_agrees_with_numpy(shape, power, keepdims, data):
     count = np.sum(x != 0, **options)
     expected = np.sum(x, dtype=np.float64, **options) / np.maximum(count, 1)
     assert_close(jm.nonzero_mean(x, return_count=True, **options), (expected, count), 1e-6)
+
+
+@pytest.mark.parametrize("x", [[1e-8, 3e-8, 2e-9], [-1e-8, -3e-8], [1e-8, -3e-8], [1e6, -2, 1e-8]])
+def test_soft_mean_keeps_its_gradient_at_any_size(x):
+    x = np.array(x)
+    count = np.sum(np.abs(x) / (np.abs(x) + 0.1))
+    mean = x.sum() / count
+    gradient = (1 - mean * np.sign(x) * 0.1 / (np.abs(x) + 0.1) ** 2) / count
+    assert_close(jax.value_and_grad(jm.soft_nonzero_mean)(x, eps=0.1), (mean, gradient))
+
+
+def test_a_nan_shows_when_all_the_weights_are_zero():
+    assert np.isnan(jm.masked_mean([np.nan, 2], weights=[0, 0]))
+
+
+def test_a_numpy_mask_is_not_dropped():
+    with pytest.raises(TypeError, match="masked array"):
+        jm.masked_mean(np.ma.array([1.0, 100.0], mask=[0, 1]))

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import optax
 import torch
 
 import jaxmask as jm
@@ -19,3 +20,5 @@ def test_torch_tensors_are_taken_as_they_are():
     losses = torch.tensor([0.0, 2.0, 4.0, 9.0])
     assert jm.nonzero_mean(losses, where=losses < 9) == 3
     assert jm.nonzero_mean(losses.half(), where=(losses < 9).long()) == 3
+    optimizer = jm.accumulate(optax.sgd(1.0), every=1)
+    assert optimizer.update(2.0, optimizer.init(0.0), count=losses[1])[0] == -2
