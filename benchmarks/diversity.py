@@ -8,7 +8,16 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 
 import jaxmask as jm
-from benchmarks.harness import OURS, Workload, eager, jitted, jitted_grad, on_host, torch_grad
+from benchmarks.harness import (
+    OURS,
+    Workload,
+    eager,
+    in_float64,
+    jitted,
+    jitted_grad,
+    on_host,
+    torch_grad,
+)
 
 highest = functools.partial(jnp.matmul, precision="highest")
 
@@ -74,6 +83,26 @@ def dpp(n, d, *, spread=None, metric="euclidean", log=True, with_torch=True):
         contenders["JAX LU"] = jitted_grad(lambda x: plain_dpp(x, by_lu, metric), x)
         contenders["PyTorch"] = torch_grad(lambda x: torch_dpp(x, log, metric), x)
     return contenders
+
+
+def dpp_in(n, d, dtype):
+    def plain(x):
+        return plain_dpp(x.astype(jnp.promote_types(dtype, jnp.float32)))
+
+    x = points(n, d).astype(dtype)
+    return {OURS: jitted_grad(jm.log_dpp_diversity, x), "plain JAX": jitted_grad(plain, x)}
+
+
+def padded_dpp(n, d):
+    def plain(x, kept):
+        matrix = 1 / (1 + plain_distances(x))
+        return log_det_by_cholesky(jnp.where(kept[:, None] & kept, matrix, jnp.eye(n)))
+
+    x, kept = points(n, d), np.arange(n) % 4 > 0
+    return {
+        OURS: jitted_grad(lambda x, kept: jm.log_dpp_diversity(x, where=kept), x, kept),
+        "plain JAX": jitted_grad(plain, x, kept),
+    }
 
 
 def collapsed_dpp(n, d):
@@ -216,6 +245,9 @@ WORKLOADS = [
     wide("`log_dpp_diversity`, 50 × 20", dpp, 50, 20, with_torch=False),
     wide("`log_dpp_diversity`, 333 × 77", dpp, 333, 77, with_torch=False),
     wide("`log_dpp_diversity`, 3001 × 64", dpp, 3001, 64, with_torch=False),
+    wide("`log_dpp_diversity`, 700 × 100, bfloat16", dpp_in, 700, 100, jnp.bfloat16),
+    wide("`log_dpp_diversity`, 700 × 100, float64", in_float64, dpp_in, 700, 100),
+    wide("`log_dpp_diversity`, 700 × 100, a quarter masked", padded_dpp, 700, 100),
     wide("`log_dpp_diversity`, `vmap` over 64 × 16 × 32", mapped_dpp, 64, 16, 32),
     wide("`log_dpp_diversity`, 32 × 16, eager value", called_dpp, 32, 16),
     wide("`pairwise_distances`, 1000 × 100", distances, 1000, 100, "euclidean"),

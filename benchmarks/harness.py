@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -84,6 +84,17 @@ def eager(fn: Callable, *args: Any) -> Contender:
 def on_host(fn: Callable, *args: Any) -> Contender:
     """A NumPy library's call."""
     return Contender(lambda: fn(*args), spins=True)
+
+
+def in_float64(
+    build: Callable[..., dict[str, Contender]], *args: Any, **options: Any
+) -> dict[str, Contender]:
+    """The contenders of `build(..., dtype=float64)`, built and run with x64 on."""
+    with jax.enable_x64():
+        contenders = build(*args, dtype=np.float64, **options)
+    return {
+        name: replace(each, run=jax.enable_x64()(each.run)) for name, each in contenders.items()
+    }
 
 
 def torch_device() -> str:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmask as jm
-from benchmarks.harness import OURS, Workload, eager, jitted, jitted_grad, torch_grad
+from benchmarks.harness import OURS, Workload, eager, in_float64, jitted, jitted_grad, torch_grad
 
 
 def losses(shape, dtype=np.float32):
@@ -89,6 +89,7 @@ WORKLOADS = [
     wide("`nonzero_mean`, 1,000,003", along, 1_000_003),
     wide("`nonzero_mean`, 10^7", along, 10**7),
     wide("`nonzero_mean`, 2^20, bfloat16", along, 2**20, None, jnp.bfloat16),
+    wide("`nonzero_mean`, 2^20, float64", in_float64, along, 2**20),
     wide("`nonzero_mean`, 1000 × 1000, axis 0", along, (1000, 1000), 0),
     wide("`nonzero_mean`, 50,000 × 20, axis 1", along, (50_000, 20), 1),
     wide("`nonzero_mean`, `vmap` over 64 × 10,000", mapped, (64, 10_000)),

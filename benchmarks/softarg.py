@@ -1,7 +1,6 @@
 """Soft argmin on cost volumes and heat maps."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmask as jm
-from benchmarks.harness import OURS, Workload, eager, jitted, jitted_grad, torch_grad
+from benchmarks.harness import OURS, Workload, eager, in_float64, jitted, jitted_grad, torch_grad
 
 VOLUME = (2, 192, 64, 128)
 
@@ -108,14 +107,6 @@ def eager_grad(fn, x):
     return eager(jax.value_and_grad(squared(fn)), x)
 
 
-def in_float64(shape, axis):
-    with jax.enable_x64():
-        contenders = beside_jax(shape, axis, dtype=np.float64)
-    return {
-        name: replace(each, run=jax.enable_x64()(each.run)) for name, each in contenders.items()
-    }
-
-
 def row(build, shape, axis, note="", *, wide=True, **options):
     name = f"`soft_argmin`, {shape} over axis {axis}{note and ', '}{note}"
     tolerance = 1e-2 if options.get("dtype") == jnp.bfloat16 else 1e-3
@@ -141,7 +132,7 @@ WORKLOADS = [
     row(beside_jax, (192, 4096), 0),
     row(beside_jax, VOLUME, 1, "masked", masked=True),
     row(beside_jax, VOLUME, 1, "bfloat16", dtype=jnp.bfloat16),
-    row(in_float64, (2, 96, 64, 64), 1, "float64"),
+    row(partial(in_float64, beside_jax), (2, 96, 64, 64), 1, "float64"),
     row(beside_jax, VOLUME, 1, "`top_k=2`", top_k=2),
     row(beside_jax, (4096, 192), 1, "`top_k=2`", top_k=2),
     row(beside_jax, (4096, 192), 1, "`top_k=32`", top_k=32),

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import jaxmask as jm
-from benchmarks.harness import OURS, Contender, Workload, eager, jitted, torch_device
+from benchmarks.harness import OURS, Contender, Workload, eager, in_float64, jitted, torch_device
 
 
 def random_pattern(size, block, density):
@@ -155,17 +155,6 @@ def masked(batch, pattern, dtype=jnp.float32, product=operator.matmul):
     return {OURS: ours(x, w, product), "masked dense JAX": masked_dense(x, w, product)}
 
 
-def in_float64(batch, pattern):
-    def with_x64(fn, *args):
-        with jax.enable_x64():
-            return fn(*args)
-
-    return {
-        name: dataclasses.replace(each, run=functools.partial(with_x64, each.run))
-        for name, each in with_x64(masked, batch, pattern, jnp.float64).items()
-    }
-
-
 def called(batch, pattern):
     x, w = operands(batch, pattern())
     return {OURS: eager(jm.sparse_matmul, x, w), "dense JAX": eager(jnp.matmul, x, w.todense())}
@@ -261,7 +250,7 @@ WORKLOADS = [
         lambda: jm.BlockPattern.subdiagonal(800, 1248),
     ),
     wide("`x @ w`, 256 × 2048², 10%, bfloat16", masked, 256, USUAL, jnp.bfloat16),
-    wide("`x @ w`, 256 × 2048², 10%, float64", in_float64, 256, USUAL),
+    wide("`x @ w`, 256 × 2048², 10%, float64", in_float64, masked, 256, USUAL),
     wide("`w @ x`, 2048² × 256, 10%", masked, 256, USUAL, product=lambda x, w: w @ x.T),
     wide(
         "`x @ w`, `vmap` over 256 vectors, 10%",

@@ -38,7 +38,7 @@ _CANCELLATION = 2.0**-5
 _FEW_FEATURES = 8
 _FEW_DIFFERENCES = 2**13
 
-Pairs = Callable[[Array], Array]
+Only = Callable[[Array], Array]
 
 
 def distances(
@@ -83,7 +83,7 @@ def distances_to(
 
 def _measure(
     metric: Metric, y: Array, weights: Array | None, unit: Array
-) -> Callable[[Array, Pairs], tuple[Array, Array | None]]:
+) -> Callable[[Array, Only], tuple[Array, Array | None]]:
     """A function from `x` to its distances, and to whether a backward matmul would cancel."""
     centre = _centre(y)
 
@@ -93,7 +93,7 @@ def _measure(
 
     y_centred, y_norms = centred(y)
 
-    def measure(x: Array, only: Pairs) -> tuple[Array, Array | None]:
+    def measure(x: Array, only: Only) -> tuple[Array, Array | None]:
         def finish(total: Array) -> Array:
             if metric == "euclidean":
                 return safe_sqrt(only(total)) * unit
@@ -188,7 +188,7 @@ def _centre(points: Array) -> Float[Array, "1 d"]:
     return lax.reduce_precision(mean, info.nexp, info.nmant - 1)
 
 
-def _only(needed: Array | None, off_diagonal: bool) -> Pairs:
+def _only(needed: Array | None, off_diagonal: bool) -> Only:
     """A function that zeroes the pairs that are not needed."""
 
     def only(matrix: Array) -> Array:
