@@ -16,12 +16,13 @@ parser.add_argument("-k", default="", help="only the rows whose name matches thi
 parser.add_argument("--wide", action="store_true", help="sweep sizes, dtypes and call styles")
 options = parser.parse_args()
 
-print(report.HEADER)
-rows = []
-for family in options.families or FAMILIES:
-    for workload in importlib.import_module(f"benchmarks.{family}").WORKLOADS:
-        if workload.wide == options.wide and re.search(options.k, workload.name):
-            rows.append(report.row(measure(workload)))
-            print(rows[-1], flush=True)
+workloads = [
+    workload
+    for family in options.families or FAMILIES
+    for workload in importlib.import_module(f"benchmarks.{family}").WORKLOADS
+    if workload.wide == options.wide and re.search(options.k, workload.name)
+]
+rows = [report.row(result) for result in measure(workloads)]
+print(report.HEADER, *rows, sep="\n")
 if not options.families and not options.k:
     report.publish(rows, wide=options.wide)

@@ -30,13 +30,9 @@ def contenders(block, density):
     }
 
 
-def seconds(block, density):
+def workload(block, density):
     name = f"{density:.0%} of blocks of {block}"
-    result = measure(
-        Workload(name, functools.partial(contenders, block, density), sparse.TOLERANCE)
-    )
-    print(report.row(result), flush=True)
-    return result.seconds
+    return Workload(name, functools.partial(contenders, block, density), sparse.TOLERANCE)
 
 
 def table(times, peer):
@@ -47,7 +43,8 @@ def table(times, peer):
 
 
 def main():
-    times = {block: [seconds(block, density) for density in DENSITIES] for block in BLOCKS}
+    results = iter(measure([workload(block, density) for block in BLOCKS for density in DENSITIES]))
+    times = {block: [next(results).seconds for _ in DENSITIES] for block in BLOCKS}
     hardware = f"{os.cpu_count()} CPU cores" if ON_CPU else jax.devices()[0].device_kind
     lines = [
         "# Break-even of the block-sparse product",
@@ -62,7 +59,7 @@ def main():
     for peer, note in PEERS.items():
         lines += ["", f"## Against {peer}", "", note, "", *table(times, peer)]
     page = report.TABLES / ("break-even.md" if ON_CPU else f"break-even-{jax.default_backend()}.md")
-    page.parent.mkdir(exist_ok=True)
+    print(*lines, sep="\n")
     page.write_text("\n".join([*lines, ""]), encoding="utf-8")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm, trange
 
 OURS = "jaxmask"
 ROUNDS = 15
@@ -134,23 +135,37 @@ def torch_grad(
     return torch_call(step, *args)
 
 
-def measure(workload: Workload) -> Measurement:
-    contenders = workload.build()
-    _check_agreement(workload, {name: each.run() for name, each in contenders.items()})
-    once = {name: _time(each, 1) for name, each in contenders.items()}
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(ROUNDS):
-        due = [name for name in contenders if once[name] < SLOW_SECONDS or turn % 5 == 0]
-        for name in due:
-            calls = max(1, int(ROUND_SECONDS / once[name]))
-            if once[name] < SLOW_SECONDS:  # wake the cores and fill the caches
-                _time(contenders[name], max(1, calls // 2))
-            samples[name].append(_time(contenders[name], calls))
-            if contenders[name].spins:
+def measure(workloads: list[Workload]) -> list[Measurement]:
+    """Each round visits every workload, so that no slow spell covers all of one's rounds."""
+    races = [_Race(workload) for workload in tqdm(workloads, desc="compiling", leave=False)]
+    for turn in trange(ROUNDS, desc="timing", leave=False):
+        for race in races:
+            race.run_round(turn)
+    return [race.result() for race in races]
+
+
+class _Race:
+    def __init__(self, workload: Workload):
+        self.name, self.contenders = workload.name, workload.build()
+        _check_agreement(workload, {name: each.run() for name, each in self.contenders.items()})
+        self.once = {name: _time(each, 1) for name, each in self.contenders.items()}
+        self.samples: dict[str, list[float]] = {name: [] for name in self.contenders}
+
+    def run_round(self, turn: int) -> None:
+        for name, contender in self.contenders.items():
+            calls = max(1, int(ROUND_SECONDS / self.once[name]))
+            if self.once[name] < SLOW_SECONDS:
+                _time(contender, max(1, calls // 2))  # wakes the cores and fills the caches
+            elif turn % 5:
+                continue
+            self.samples[name].append(_time(contender, calls))
+            if contender.spins:
                 time.sleep(PAUSE_SECONDS)
-    seconds = {name: float(np.percentile(each, 10)) for name, each in samples.items()}
-    ours = contenders[OURS]
-    return Measurement(workload.name, seconds, ours.compile_seconds, ours.temporary_bytes)
+
+    def result(self) -> Measurement:
+        seconds = {name: float(np.percentile(each, 10)) for name, each in self.samples.items()}
+        ours = self.contenders[OURS]
+        return Measurement(self.name, seconds, ours.compile_seconds, ours.temporary_bytes)
 
 
 def _time(contender: Contender, calls: int) -> float:
