@@ -23,7 +23,7 @@ def with_jvp(fn: Callable[P, R]) -> Callable[P, R]:
         fn: Any function that `jax.vjp` can differentiate. Whatever needs a derivative must be one
             of its arguments, not something it closes over.
 
-    Example:
+    Examples:
         >>> x, direction = jnp.array([0.0, 2.0, 4.0]), jnp.ones(3)
         >>> value, slope = jax.jvp(jm.with_jvp(jm.nonzero_mean), (x,), (direction,))
         >>> print(value, slope)

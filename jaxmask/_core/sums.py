@@ -80,7 +80,10 @@ def _fused_sums(terms: tuple[Array, ...], axes: Axes) -> tuple[Array, ...]:
             )
             for term in merged
         ]
-        return _separate_sums(variadic_sum(runs, start + 1), remaining)
+        partial = variadic_sum(runs, start + 1)
+        if remaining == (start,) and partial[0].size <= _CONTIGUOUS_RUN:  # they make one more run
+            return tuple(each.astype(terms[0].dtype) for each in variadic_sum(list(partial), start))
+        return _separate_sums(partial, remaining)
 
     whole = length - length % run
     totals = sum_runs(0, whole, run)

@@ -34,7 +34,7 @@ def coding_rate(
         sample_axis: The axis that counts the samples. For a vector or a matrix it is 0 by default.
         where: True for the samples to keep.
 
-    Example:
+    Examples:
         >>> print(f"{jm.coding_rate(jnp.eye(2), eps=1.0):.4f}")
         0.6931
 

@@ -38,7 +38,7 @@ def dpp_diversity(
     It is 0 if two samples are equal, and 1 for the empty set. It underflows float32 at about 45
     points in the plane, so train on `log_dpp_diversity`, which takes the same arguments.
 
-    Example:
+    Examples:
         >>> print(f"{jm.dpp_diversity([[0, 0], [1, 0], [0, 2]]):.5f}")
         0.64640
     """
@@ -68,7 +68,7 @@ def log_dpp_diversity(
         where: True for the samples to keep, to pad sets to one size.
         jitter: Added to the diagonal, to match tools that do. It must not be negative.
 
-    Example:
+    Examples:
         >>> print(f"{jm.log_dpp_diversity([0.0, 1e-8, 1.0, 3.0]):.4f}")
         -18.1435
 

@@ -91,7 +91,7 @@ class InverseKernel(DistanceKernel):
         scale: The distance at which the similarity is a half. It must be positive.
         feature_weights: A nonnegative weight for each feature's term in `d`.
 
-    Example:
+    Examples:
         >>> print(jm.InverseKernel()([0.0, 3.0]))
         [[1.   0.25]
          [0.25 1.  ]]
@@ -116,7 +116,7 @@ class ExponentialKernel(DistanceKernel):
         scale: The distance at which the similarity is `1 / e`. It must be positive.
         feature_weights: A nonnegative weight for each feature's term in `d`.
 
-    Example:
+    Examples:
         >>> print(f"{jm.ExponentialKernel(scale=2.0)([0.0], [2.0])[0, 0]:.4f}")
         0.3679
     """
@@ -135,7 +135,7 @@ class ExponentialKernel(DistanceKernel):
 class CosineKernel(Kernel):
     """The cosine of the angle between two samples. A row of zeros is similar to nothing.
 
-    Example:
+    Examples:
         >>> print(jm.CosineKernel()([[2.0, 0.0]], [[0.0, 1.0], [-4.0, 0.0]]))
         [[ 0. -1.]]
     """

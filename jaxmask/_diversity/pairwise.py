@@ -30,7 +30,7 @@ def pairwise_distances(
         feature_weights: A nonnegative weight for each feature's term, as `w` is in
             `scipy.spatial.distance`.
 
-    Example:
+    Examples:
         >>> print(jm.pairwise_distances([[10000.0, 0.0], [10003.0, 4.0]]))
         [[0. 5.]
          [5. 0.]]

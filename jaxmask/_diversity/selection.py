@@ -53,7 +53,7 @@ def select_diverse(
         The indices in the order picked, and which of them are valid. Once no sample would add any
         volume, the index is -1 and `valid` is False. A NaN in the data makes every pick invalid.
 
-    Example:
+    Examples:
         >>> indices, valid = jm.select_diverse([0.0, 0.0, 1.0, 9.0], 4)
         >>> print(indices, valid)
         [ 0  3  2 -1] [ True  True  True False]

@@ -43,7 +43,7 @@ def vendi_score(
         weights: How common each sample is. They need not sum to 1.
         where: True for the samples to keep.
 
-    Example:
+    Examples:
         >>> print(f"{jm.vendi_score([[1, 0], [2, 0], [0, 1], [0, 3]]):.3f}")
         2.000
 

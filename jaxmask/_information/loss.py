@@ -38,7 +38,7 @@ def rate_distortion_loss(
             `H(X) / (D - D_min)`, and is a constant to the gradient.
         base: The base of the logarithm: 2 for bits, `math.e` for nats.
 
-    Example:
+    Examples:
         >>> logits, hamming = jnp.log(jnp.array([[0.9, 0.1], [0.1, 0.9]])), 1 - jnp.eye(2)
         >>> print(f"{jm.rate_distortion_loss([0.5, 0.5], logits, hamming, 0.1):.4f}")
         0.5310

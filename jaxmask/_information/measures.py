@@ -32,7 +32,7 @@ def mutual_information(source: ArrayLike, channel: ArrayLike, *, base: ArrayLike
         channel: `p(y|x)`, of shape (n, m). Each row sums to 1.
         base: The base of the logarithm: 2 for bits, `math.e` for nats.
 
-    Example:
+    Examples:
         >>> flips_a_tenth = [[0.9, 0.1], [0.1, 0.9]]
         >>> print(f"{jm.mutual_information([0.2, 0.8], flips_a_tenth):.5f}")
         0.35775
@@ -54,7 +54,7 @@ def expected_distortion(source: ArrayLike, channel: ArrayLike, distortion: Array
         distortion: `d(x, y)`, of shape (n, m). `+inf` forbids a pair: while the pair has
             probability 0, it adds nothing to the value or to any gradient.
 
-    Example:
+    Examples:
         >>> hamming = 1 - jnp.eye(2)
         >>> print(f"{jm.expected_distortion([0.2, 0.8], [[0.5, 0.5], [0.0, 1.0]], hamming):.2f}")
         0.10

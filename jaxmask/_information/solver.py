@@ -61,7 +61,7 @@ def solve_rate_distortion(
         tol: Stop once the rate's error is proven to be below this.
         max_steps: Stop after this many steps in any case. Check `converged` and `gap`.
 
-    Example:
+    Examples:
         >>> point = jm.solve_rate_distortion([0.5, 0.5], 1 - jnp.eye(2), 0.1)
         >>> print(f"{point.rate:.4f} bits, slope {point.slope:.3f}, {point.converged}")
         0.5310 bits, slope -3.170, True

@@ -40,7 +40,7 @@ def accumulate(
         of a micro-batch's mean, and `count` is what `return_count=True` gave for it. Further
         keywords, which must be arrays, go to `optimizer`.
 
-    Example:
+    Examples:
         >>> import optax
         >>> optimizer = jm.accumulate(optax.sgd(1.0), every=2)
         >>> state = optimizer.init(0.0)

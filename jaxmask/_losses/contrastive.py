@@ -45,7 +45,7 @@ def contrastive_loss(
         empty: The result when no pair of either kind is active. If only one kind has none, its
             mean is 0.
 
-    Example:
+    Examples:
         >>> print(jm.contrastive_loss([[0.0], [2.0], [2.25]], [7, 7, 4]))
         2.75
     """

@@ -31,7 +31,7 @@ def masked_loss(fn: Callable[..., Any]) -> Callable[..., Any]:
         `loss(*arrays, where, **options)`, with the options of `masked_mean`. `where` has the rank
         of `fn`'s result, and so covers the leading axes of each array. Scalars pass unchanged.
 
-    Example:
+    Examples:
         >>> log_ratio = jm.masked_loss(lambda x, y: jnp.log(x / y))
         >>> x, y = jnp.array([2.0, 0.0]), jnp.array([2.0, jnp.nan])
         >>> value, gradient = jax.value_and_grad(log_ratio)(x, y, where=[True, False])

@@ -53,7 +53,7 @@ def nonzero_mean(
         empty: The result where there is nothing to average.
         return_count: Return `(mean, count)`, with the count as a float.
 
-    Example:
+    Examples:
         >>> value, gradient = jax.value_and_grad(jm.nonzero_mean)(jnp.array([0.0, 2.0, 4.0]))
         >>> print(value, gradient)
         3.0 [0.5 0.5 0.5]
@@ -87,7 +87,7 @@ def masked_mean(
         empty: The result where the kept weights sum to zero.
         return_count: Return `(mean, sum(w))`.
 
-    Example:
+    Examples:
         >>> print(jm.masked_mean([1.0, jnp.nan, 3.0], [True, False, True]))
         2.0
     """
@@ -124,7 +124,7 @@ def soft_count_nonzero(
         keepdims: Leave the counted axes in place, with size 1.
         axis_name: A mapped axis to count over as well.
 
-    Example:
+    Examples:
         >>> print(jm.soft_count_nonzero([0.0, 1.0, -3.0], eps=1.0))
         1.25
     """
@@ -154,7 +154,7 @@ def soft_nonzero_mean(
         axis_name: A mapped axis to average over as well.
         empty: The result where every kept entry is zero.
 
-    Example:
+    Examples:
         >>> print(jm.soft_nonzero_mean([0.0, 1.0, 3.0], eps=1.0))
         3.2
     """

@@ -51,7 +51,7 @@ def cross_entropy(
         empty: The result where no token is kept.
         return_count: Return `(mean, count)`. The count is the sum of the kept weights.
 
-    Example:
+    Examples:
         >>> logits = jnp.array([[0.0, 0.0], [jnp.nan, jnp.nan]])
         >>> print(f"{jm.cross_entropy(logits, [1, -100]):.4f}")
         0.6931

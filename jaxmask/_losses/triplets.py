@@ -43,7 +43,7 @@ def triplet_loss(
         empty: The result when no triplet is active.
         return_count: Return `(loss, active triplets)`, with the count as a float.
 
-    Example:
+    Examples:
         >>> loss, active = jm.triplet_loss(
         ...     [[0.0], [2.0], [3.0]], [7, 7, 4], margin=0.5, return_count=True
         ... )
@@ -72,7 +72,7 @@ def count_triplets(
         where: True for the samples to keep.
         axis_name: A mapped axis that the batch is spread over.
 
-    Example:
+    Examples:
         >>> print(jm.count_triplets([7, 7, 4]))
         2.0
     """

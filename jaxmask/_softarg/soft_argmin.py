@@ -64,7 +64,7 @@ def soft_argmin(
     Returns:
         The mean position, with the shape of `costs` less `axis`.
 
-    Example:
+    Examples:
         >>> costs = jnp.array([0.0, 9.0, 9.0, 9.0, 0.0])
         >>> print(jm.soft_argmin(costs, temperature=0.1))
         2.0
@@ -90,7 +90,7 @@ def soft_argmax(
 
     It is `soft_argmin(-scores)` and takes the same options. A score of `-inf` masks a bin.
 
-    Example:
+    Examples:
         >>> heat_map = jnp.array([[0.0, 0.0, 0.0], [0.0, 1.0, 2.0]])
         >>> row, column = jm.soft_argmax(heat_map, axis=(0, 1))
         >>> print(f"{row:.4f} {column:.4f}")

@@ -33,7 +33,7 @@ class BlockSparse:
             width, each with its blocks in row-major order. Equal blocks make a single array.
         pattern: Where the blocks lie.
 
-    Example:
+    Examples:
         >>> pattern = jm.BlockPattern.from_block_mask([[0, 1], [1, 0]], (1, 1))
         >>> w = jm.BlockSparse.from_dense([[9.0, 2.0], [3.0, 9.0]], pattern)
         >>> print(jnp.ones(2) @ w)
@@ -164,7 +164,7 @@ def sparse_matmul(
         b: A `BlockSparse`, or an array of shape `(columns of a,)` or `(..., columns of a, n)`.
         precision: As in `jnp.matmul`.
 
-    Example:
+    Examples:
         >>> w = jm.BlockSparse.from_dense(jnp.eye(5), jm.BlockPattern.banded((5, 5), (2, 2)))
         >>> print(jm.sparse_matmul(jnp.arange(5.0), w, precision="highest"))
         [0. 1. 2. 3. 4.]

@@ -55,7 +55,7 @@ def partition(params: Any, trainable: Any) -> tuple[Any, Any]:
         whole rows, columns or a rectangle, the entries keep the array's rank; otherwise they are a
         vector, in row-major order. `frozen` is a pytree, to pass to `jit` as an argument.
 
-    Example:
+    Examples:
         >>> params = {"table": jnp.arange(6.0).reshape(3, 2), "bias": jnp.zeros(2)}
         >>> last_row = jnp.array([[False], [False], [True]])
         >>> values, frozen = jm.partition(params, {"table": last_row, "bias": False})
@@ -71,7 +71,7 @@ def partition(params: Any, trainable: Any) -> tuple[Any, Any]:
 def combine(values: Any, frozen: Any) -> Any:
     """The parameters that `partition` split, with `values` in their places.
 
-    Example:
+    Examples:
         >>> values, frozen = jm.partition(jnp.zeros(3), [True, False, True])
         >>> print(jm.combine(values + 1, frozen))
         [1. 0. 1.]

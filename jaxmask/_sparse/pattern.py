@@ -31,7 +31,7 @@ class BlockPattern:
         block_rows: The block row of each stored block, in row-major order.
         block_cols: The block column of each.
 
-    Example:
+    Examples:
         >>> pattern = jm.BlockPattern.banded((5, 5), (2, 2), lower=1)
         >>> pattern
         BlockPattern(5×5, 5 of 3×3 blocks)

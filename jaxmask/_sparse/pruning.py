@@ -29,7 +29,7 @@ def prune(
         block_shape: A block's rows and columns. `None` keeps the blocks that a `BlockSparse` has.
         density: The share to keep of all the matrix's blocks, stored or not.
 
-    Example:
+    Examples:
         >>> print(jm.prune(jnp.array([[1.0, -4.0], [3.0, 2.0]]), (1, 1), 0.5).todense())
         [[ 0. -4.]
          [ 3.  0.]]
@@ -79,7 +79,7 @@ def repattern(opt_state: State, params: Any) -> State:
         opt_state: The state from before the patterns changed.
         params: The parameters now. A moment finds its own by its position in this tree.
 
-    Example:
+    Examples:
         >>> import optax
         >>> params = {"w": jnp.array([[1.0, -4.0], [3.0, 2.0]])}
         >>> state = optax.adam(0.1).init(params)

@@ -24,7 +24,7 @@ def train_only(
         optimizer: Any optax transformation.
         trainable: A concrete pytree prefix of the parameters, of bools and element masks.
 
-    Example:
+    Examples:
         >>> import optax
         >>> optimizer = jm.train_only(optax.adamw(0.1, weight_decay=0.1), [True, False])
         >>> params = jnp.ones(2)

@@ -35,6 +35,8 @@ def test_nan_shows_unless_masked():
 @pytest.mark.parametrize("mean", [jm.nonzero_mean, jm.masked_mean])
 def test_long_sums_neither_overflow_nor_drift(mean, schedule):
     assert mean(jnp.ones(70_000, jnp.float16)) == 1
+    assert_close(mean(jnp.full(2**20, 0.1)), 0.1, 2e-6)
+    assert_close(mean(jnp.full((8000, 2), 0.1), axis=0), np.full(2, 0.1), 2e-6)
     size = 2**24 + 2**20 + 6
     value, count = mean(jnp.full(size, 0.1), return_count=True)
     assert_close(value, 0.1, 2e-6)
