@@ -24,6 +24,12 @@ def as_float(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> Arr
     return array.astype(dtype)
 
 
+def in_widest_dtype(*arrays: Array) -> list[Array]:
+    """Float arrays in one dtype, without the implicit promotion that strict mode forbids."""
+    dtype = max((each.dtype for each in arrays), key=lambda dtype: dtype.itemsize)
+    return [each.astype(dtype) for each in arrays]
+
+
 def as_scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
     scalar = as_float(name, value, dtype)
     if scalar.ndim:

@@ -118,9 +118,8 @@ def _dpp(
 
     def by_features() -> Array:
         held = jnp.where(low_rank, jitter, 1)
-        result = count * jnp.log(held) + 2 * rate(
-            unit_rows(x) * (quality / jnp.sqrt(held))[:, None]
-        )
+        rows = unit_rows(x) * (quality / jnp.sqrt(held))[:, None]
+        result = count * jnp.log(held) + 2 * rate(rows)
         return result if log else jnp.exp(result)
 
     return lax.cond(low_rank, by_features, by_matrix)

@@ -6,7 +6,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxmask._core.checks import ArrayLike, as_axes, as_float, as_int, as_mask, check_broadcasts
+from jaxmask._core.checks import (
+    ArrayLike,
+    as_axes,
+    as_float,
+    as_int,
+    as_mask,
+    check_broadcasts,
+    in_widest_dtype,
+)
 from jaxmask._core.entry import jitted
 from jaxmask._core.precision import nan_unless
 
@@ -70,8 +78,8 @@ def as_point_sets(x: ArrayLike, y: ArrayLike | None) -> tuple[Array, Array | Non
         raise ValueError(
             f"`x` has {x.shape[1]} features and `y` has {y.shape[1]}; they must have the same."
         )
-    dtype = max(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize)
-    return x.astype(dtype), y.astype(dtype)
+    x, y = in_widest_dtype(x, y)
+    return x, y
 
 
 def as_feature_weights(weights: ArrayLike | None, x: Array) -> Float[Array, " d"] | None:

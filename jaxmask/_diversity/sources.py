@@ -74,7 +74,7 @@ def as_kernel_matrix(
     kept = as_kept(where, len(matrix))
     if kept is not None:
         matrix = jnp.where(kept[:, None] & kept[None, :], matrix, 0)
-    given = jnp.result_type(x if isinstance(x, Array) else matrix)
+    given = jnp.asarray(x).dtype
     rounding = jnp.finfo(given).eps if jnp.issubdtype(given, jnp.floating) else 0
     slack = max(float(jnp.finfo(matrix.dtype).eps) ** 0.5, float(rounding))
     # Asymmetry changes a determinant or an eigenvalue only in second order.

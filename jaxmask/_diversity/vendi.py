@@ -79,8 +79,8 @@ def _vendi(
         matrix = root * (x if kernel is None else kernel.matrix(x, None)) * root.T
     values = _eigenvalues(matrix)
     # Independent errors in a matrix's entries move its eigenvalues by sqrt(size) times as much.
-    terms = min(max(x.shape), _LONGEST_SUM)
-    roundings = max(_NOISE, terms**0.5 * isinstance(kernel, CosineKernel))
+    terms = min(max(x.shape), _LONGEST_SUM) if isinstance(kernel, CosineKernel) else 1
+    roundings = max(_NOISE, terms**0.5)
     noise = roundings * len(matrix) ** 0.5 * jnp.finfo(x.dtype).eps * jnp.diagonal(matrix).max()
     valid = order >= 0
     if slack is not None:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmask._core.checks import ArrayLike, as_float, as_scalar
+from jaxmask._core.checks import ArrayLike, as_float, as_scalar, in_widest_dtype
 from jaxmask._core.precision import nan_unless
 
 # Probabilities that were rounded to bfloat16, or to two decimals, still sum to 1 within this.
@@ -31,8 +31,7 @@ def source_and_matrices(source: ArrayLike, **matrices: ArrayLike) -> list[Array]
                 f"`{name}` has shape {shape}, but `{first}` has {arrays[first].shape}. "
                 "Both need a column per output symbol."
             )
-    dtype = max((each.dtype for each in arrays.values()), key=lambda dtype: dtype.itemsize)
-    return [each.astype(dtype) for each in arrays.values()]
+    return in_widest_dtype(*arrays.values())
 
 
 def is_distribution(probabilities: Array) -> Array:
