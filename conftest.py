@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxmask
+from jaxmask._core.dispatch import as_if_on
 
 # Several workers may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -46,10 +47,9 @@ def x64():
 
 
 @pytest.fixture
-def accelerator_schedule(monkeypatch):
-    """Run the schedule that a GPU or TPU would get, on whatever device is here."""
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-    with _OTHER_SCHEDULE(True):
+def accelerator_schedule():
+    """Run the schedule that a GPU would get, on whatever device is here."""
+    with as_if_on("cuda"):
         yield
 
 
@@ -58,7 +58,3 @@ def schedule(request):
     """Run a test under both schedules."""
     if request.param == "accelerator":
         request.getfixturevalue("accelerator_schedule")
-
-
-# Part of jit's cache key, so the two schedules never share a trace.
-_OTHER_SCHEDULE = jax.make_user_context(False)

@@ -1,9 +1,9 @@
 """Masked losses, diversity metrics, sparse parameters and soft argmin for JAX."""
 
-from jaxmask._core.forward_mode import with_jvp
+from jaxmask._core.derivatives import with_jvp
 from jaxmask._diversity.coding import coding_rate
 from jaxmask._diversity.dpp import dpp_diversity, log_dpp_diversity
-from jaxmask._diversity.kernels import CosineKernel, ExponentialKernel, InverseKernel
+from jaxmask._diversity.kernels import CosineKernel, ExponentialKernel, InverseKernel, Kernel
 from jaxmask._diversity.pairwise import pairwise_distances
 from jaxmask._diversity.selection import select_diverse
 from jaxmask._diversity.vendi import vendi_score
@@ -16,8 +16,10 @@ from jaxmask._losses.masking import masked_loss
 from jaxmask._losses.means import masked_mean, nonzero_mean, soft_count_nonzero, soft_nonzero_mean
 from jaxmask._losses.tokens import cross_entropy
 from jaxmask._losses.triplets import count_triplets, triplet_loss
+from jaxmask._ops.distances import Metric
 from jaxmask._softarg.soft_argmin import soft_argmax, soft_argmin
-from jaxmask._sparse.matrix import BlockSparse, sparse_matmul
+from jaxmask._sparse.checkpoints import patterns_of, with_patterns
+from jaxmask._sparse.matrix import BlockSparse, is_sparse, sparse_matmul
 from jaxmask._sparse.partition import combine, partition
 from jaxmask._sparse.pattern import BlockPattern
 from jaxmask._sparse.pruning import prune, repattern
@@ -29,6 +31,8 @@ __all__ = [
     "CosineKernel",
     "ExponentialKernel",
     "InverseKernel",
+    "Kernel",
+    "Metric",
     "RateDistortion",
     "accumulate",
     "coding_rate",
@@ -38,6 +42,7 @@ __all__ = [
     "cross_entropy",
     "dpp_diversity",
     "expected_distortion",
+    "is_sparse",
     "log_dpp_diversity",
     "masked_loss",
     "masked_mean",
@@ -45,6 +50,7 @@ __all__ = [
     "nonzero_mean",
     "pairwise_distances",
     "partition",
+    "patterns_of",
     "prune",
     "rate_distortion_loss",
     "repattern",
@@ -59,4 +65,5 @@ __all__ = [
     "triplet_loss",
     "vendi_score",
     "with_jvp",
+    "with_patterns",
 ]

@@ -1,5 +1,7 @@
 """Assertions that the whole suite shares."""
 
+import contextlib
+
 import jax
 import numpy as np
 
@@ -21,3 +23,19 @@ def assert_finite(tree):
 def temporary_bytes(fn, *args):
     """XLA's scratch memory for `fn`. The arguments may be `jax.ShapeDtypeStruct`s."""
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program that XLA compiles meanwhile."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if "backend_compile" in event:
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,1 +1,1 @@
-"""What the families share: argument handling, precision, sums, distances and sharding."""
+"""What the families share: arguments, precision, derivatives, sharding and the dispatcher."""

@@ -16,17 +16,18 @@ def only_if(needed: Array, careful: Callable[[], T], quick: Callable[[], T]) -> 
 
     Under `vmap` a `lax.cond` runs both sides. Here the whole batch takes one side together.
     """
-    needed = _any_in_batch(needed)
+    needed = any_in_batch(needed)
     return lax.cond(
         needed, lambda: vary_alike(careful(), needed)[0], lambda: vary_alike(quick(), needed)[0]
     )
 
 
 @jax.custom_batching.custom_vmap
-def _any_in_batch(flags: Array) -> Array:
+def any_in_batch(flags: Array) -> Array:
+    """`flags.any()`, over the batch of any `vmap` as well."""
     return flags.any()
 
 
-@_any_in_batch.def_vmap
-def _any_in_batch_rule(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return _any_in_batch(flags), False
+@any_in_batch.def_vmap
+def _(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags), False

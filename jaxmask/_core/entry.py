@@ -3,13 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
+from jaxmask._core.primitives import is_traced
 from jaxmask._core.sharding import on_any_mesh
 
 P = ParamSpec("P")
@@ -50,9 +50,27 @@ def jitted(*static: str, **converters: Converter) -> Callable[[Callable[P, R]], 
 
 def from_host(name: str, value: Any) -> Any:
     """Turn a list, a NumPy array or a torch tensor into something that `jit` takes unharmed."""
+    return _from_host(name, value, if_too_wide=lambda integers: integers.astype(np.float32))
+
+
+def mask_from_host(name: str, value: Any) -> Any:
+    return _from_host(name, value, if_too_wide=lambda integers: integers != 0)
+
+
+def labels_from_host(name: str, value: Any) -> Any:
+    def refuse(labels: np.ndarray) -> NoReturn:
+        raise ValueError(
+            f"`{name}` run from {labels.min()} to {labels.max()}, which 32 bits cannot hold. "
+            f"Renumber them with `np.unique({name}, return_inverse=True)[1]`, or enable x64."
+        )
+
+    return _from_host(name, value, if_too_wide=refuse)
+
+
+def _from_host(name: str, value: Any, if_too_wide: Callable[[np.ndarray], np.ndarray]) -> Any:
     if value is None or isinstance(value, float | jax.Array):
         return value
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+    if is_traced(value):
         return jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(
@@ -62,24 +80,15 @@ def from_host(name: str, value: Any) -> Any:
     array = np.asarray(value)
     if not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)):
         raise TypeError(f"`{name}` must be an array of numbers, got {value!r:.60}.")
-    return _without_wrapping(name, array) if array.dtype.kind in "iu" else array
-
-
-def _without_wrapping(name: str, integers: np.ndarray) -> np.ndarray:
-    """Without x64, JAX would wrap 64-bit integers into 32 bits and say nothing."""
-    narrow = integers.astype(jax.dtypes.canonicalize_dtype(integers.dtype), copy=False)
-    if narrow is integers or np.array_equal(narrow, integers):
-        return narrow
-    if name == "labels":
-        raise ValueError(
-            f"`labels` run from {integers.min()} to {integers.max()}, which {narrow.dtype} cannot "
-            "hold. Renumber them with `np.unique(labels, return_inverse=True)[1]`, or enable x64."
-        )
-    return integers != 0 if name == "where" else integers.astype(np.float32)
+    if array.dtype.kind not in "iu":
+        return array
+    # Without x64, JAX would wrap 64-bit integers into 32 bits and say nothing.
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    return narrow if narrow is array or np.array_equal(narrow, array) else if_too_wide(array)
 
 
 def _as_option(name: str, value: Any) -> Hashable:
-    if isinstance(value, Tracer):
+    if is_traced(value):
         raise TypeError(
             f"`{name}` shapes the computation, so it cannot be traced. "
             "Pass a Python value, or name it in `jax.jit`'s `static_argnames`."

@@ -1,10 +1,12 @@
 """Arithmetic that keeps its precision on any device, and stays finite at zero."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+T = TypeVar("T")
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -12,9 +14,13 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def einsum(subscripts: str, *operands: Array) -> Array:
-    """`jnp.einsum` in full precision."""
-    return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+def unfolded(tree: T) -> T:
+    """Hide from XLA that an argument may be a constant.
+
+    It would evaluate large matmuls and sums of it while compiling, hundreds of times slower than at
+    run time, and would rewrite `(x + c) - c` as `x`.
+    """
+    return lax.optimization_barrier(tree)
 
 
 def nan_unless(valid: Array, value: Array) -> Array:
@@ -34,6 +40,20 @@ def divide(x: Array, y: Array) -> Array:
 def _divide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     ratio = divide(*primals)
     return ratio, (tangents[0] - ratio * tangents[1]) / primals[1]
+
+
+@jax.custom_jvp
+def absolute(x: Array) -> Array:
+    """`|x|` with slope 0 at zero, where `jnp.abs` has 1."""
+    return jnp.abs(x)
+
+
+absolute.defjvps(lambda tangent, _, x: tangent * sign(x))
+
+
+def sign(x: Array) -> Array:
+    """`jnp.sign`, in fewer instructions."""
+    return jnp.where(x > 0, 1, jnp.where(x < 0, -1, lax.stop_gradient(x)))
 
 
 def safe_sqrt(x: Array) -> Array:

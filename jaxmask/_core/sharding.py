@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmask._core.trees import split_leaves
+from jaxmask._core.trees import of_arrays
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,34 +20,35 @@ def psum(tree: T, axis_name: AxisName) -> T:
     return tree if axis_name is None else lax.psum(tree, axis_name)
 
 
+def pmax(tree: T, axis_name: AxisName) -> T:
+    """`lax.pmax` as a constant to the gradient, or nothing without an axis."""
+    tree = lax.stop_gradient(tree)
+    return tree if axis_name is None else lax.pmax(tree, axis_name)
+
+
 def vary_alike(*trees: Any) -> tuple[Any, ...]:
     """Inside `shard_map`, mark every array as varying over each axis that any of them does.
 
     The operands of a `custom_vjp` need this, so that JAX sums the gradient of a shared one over
     the devices. So does the first carry of a loop.
     """
-    axes = frozenset().union(*(_varying_axes(leaf) for leaf in jax.tree.leaves(trees)))
+    axes = frozenset().union(*(varying_axes(leaf) for leaf in jax.tree.leaves(trees)))
 
     def vary(leaf: Any) -> Any:
-        missing = tuple(sorted(axes - _varying_axes(leaf), key=str))
+        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(vary, trees)
 
 
-def _varying_axes(leaf: Any) -> frozenset[Hashable]:
+def varying_axes(leaf: Any) -> frozenset[Hashable]:
     return jax.typeof(leaf).manual_axis_type.varying
 
 
-def by_platform(*args: Any, cpu: Callable[..., T], default: Callable[..., T]) -> T:
-    """Call `cpu` on one CPU device, and `default` on accelerators and on partitioned arrays.
-
-    CPU schedules slice and loop, which the partitioner could serve only by moving the data.
-    """
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
-    if any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes):
-        return default(*args)
-    return lax.platform_dependent(*args, cpu=cpu, default=default)
+def is_partitioned(array: jax.Array) -> bool:
+    """Whether the compiler may spread `array` over several devices."""
+    mesh = jax.typeof(array).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def on_any_mesh(fn: Callable[P, T]) -> Callable[P, T]:
@@ -60,8 +61,8 @@ def on_any_mesh(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        leaves = jax.tree.leaves((args, kwargs))
-        types = [jax.typeof(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
+        flat, arrays = of_arrays(fn, args, kwargs)
+        types = [jax.typeof(each) for each in arrays]
         types = [each for each in types if each.sharding.mesh.explicit_axes]
         if not types:
             return fn(*args, **kwargs)
@@ -69,16 +70,10 @@ def on_any_mesh(fn: Callable[P, T]) -> Callable[P, T]:
         mesh = source.sharding.mesh
 
         def run(out_sharding: Any) -> Any:
-            dynamic, rebuild = split_leaves((args, kwargs), lambda x: isinstance(x, jax.Array))
-
-            def of_arrays(*arrays: Any) -> T:
-                args, kwargs = rebuild(arrays)
-                return fn(*args, **kwargs)
-
             with jax.sharding.use_abstract_mesh(mesh):
                 return jax.sharding.auto_axes(
-                    of_arrays, axes=mesh.explicit_axes, out_sharding=out_sharding
-                )(*dynamic)
+                    flat, axes=mesh.explicit_axes, out_sharding=out_sharding
+                )(*arrays)
 
         def like_source(result: jax.ShapeDtypeStruct) -> NamedSharding:
             spec = []

@@ -1,24 +1,24 @@
 """The coding rate: how many nats a set of samples takes to describe to a given precision."""
 
-from typing import Any
+from __future__ import annotations
 
-import jax
+from typing import NamedTuple
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
-from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.entry import jitted
-from jaxmask._core.precision import matmul, nan_unless
-from jaxmask._diversity.cholesky import invert
+from jaxmask._core.entry import jitted, mask_from_host
+from jaxmask._core.float64 import quick_or_careful
+from jaxmask._core.precision import nan_unless
 from jaxmask._diversity.samples import as_samples
+from jaxmask._ops.gram import gram
+from jaxmask._ops.logdet import Factored, determinant, factor_or_doubt
+from jaxmask._ops.logdet.xla import from_root
 
-# Rounding the Gram matrix may cost this many roundings per direction before QR takes over.
-_AMPLIFICATION = 64
 
-
-@jitted("sample_axis")
+@jitted("sample_axis", where=mask_from_host)
 def coding_rate(
     x: ArrayLike,
     *,
@@ -49,55 +49,43 @@ def coding_rate(
     count = len(x)
     if kept is not None:
         x, count = jnp.where(kept[:, None], x, 0), jnp.maximum(kept.astype(x.dtype).sum(), 1)
-    a = x * ((x.shape[1] / count) ** 0.5 / nan_unless(eps > 0, eps))
+    scale = (x.shape[1] / count) ** 0.5 / nan_unless(eps > 0, eps)
     # The two Gram matrices have the same nonzero eigenvalues, so the smaller one will do.
-    return rate(a if len(a) >= a.shape[1] else a.T)
+    return quick_or_careful(_quick, _careful, _Scaled(x if len(x) >= x.shape[1] else x.T, scale))
 
 
-@jax.custom_vjp
-def rate(a: Float[Array, "long short"]) -> Array:
-    """`logdet(I + a.T @ a) / 2`, whose gradient the factorisation gives for one more matmul."""
-    return _rate_and_slope(a)[0]
+class _Scaled(NamedTuple):
+    """`a = x * scale`, whose rate is `logdet(I + a.T @ a) / 2`."""
+
+    x: Float[Array, "long short"]
+    scale: Array
+
+    def gram_and_identity(self) -> tuple[Array, Array]:
+        scales = jnp.broadcast_to(self.scale, len(self.x))
+        return gram(self.x, scales, normalise=False), jnp.eye(self.x.shape[1], dtype=self.x.dtype)
 
 
-def _backward(slope: Array, cotangent: Array) -> tuple[Array]:
-    return (cotangent * slope,)
+def _quick(a: _Scaled) -> tuple[Array, Array]:
+    products, identity = a.gram_and_identity()
+    factored, doubtful = factor_or_doubt(identity + products)
+    return _rate(products, factored), doubtful
 
 
-rate.defvjp(lambda a: _rate_and_slope(a)[:2], _backward)
+def _careful(a: _Scaled) -> Array:
+    """The Gram matrix of large, collapsed samples rounds the identity away; QR does not."""
+    products, identity = a.gram_and_identity()
+    x, scale = lax.stop_gradient(a)
+    upper = jnp.linalg.qr(jnp.concatenate([jnp.linalg.qr(x, "r") * scale, identity]), "r")
+    root = lax.linalg.triangular_solve(upper, identity, left_side=True)
+    return _rate(products, Factored.regular(*from_root(root)))
 
 
-@jax.custom_jvp
-def _rate_and_slope(a: Array) -> tuple[Array, Array, Array]:
-    """The rate, its gradient `a @ inverse`, and that inverse of `I + a.T @ a`."""
-    identity = jnp.eye(a.shape[1], dtype=a.dtype)
-    gram = matmul(a.T, a)
-    log_det, inverse = invert(identity + gram)
-
-    def by_qr() -> tuple[Array, Array, Array]:
-        """The Gram matrix of large, collapsed samples rounds the identity away; QR does not."""
-        q, r = jnp.linalg.qr(jnp.concatenate([a, identity]))
-        upper, root = q[: len(a)], q[len(a) :]
-        return jnp.log(jnp.abs(jnp.diagonal(r))).sum(), matmul(upper, root.T), matmul(root, root.T)
-
-    swamped = ~(jnp.mean((1 + jnp.diagonal(gram)) * jnp.diagonal(inverse)) < _AMPLIFICATION)
-    value, slope, inverse = only_if(
-        swamped, by_qr, lambda: (log_det / 2, matmul(a, inverse), inverse)
-    )
-
-    # Tiny samples are rounded away by the identity instead. For each eigenvalue s of `gram`,
+def _rate(products: Array, factored: Factored) -> Array:
+    # Tiny samples are rounded away by the identity. For each eigenvalue s of `products`,
     # (s + s / (1 + s)) / 2 is log(1 + s) to within s³ / 6.
-    small_rate = (jnp.trace(gram) + jnp.sum(gram * inverse)) / 4
-    small = jnp.sum(gram * gram) < jnp.finfo(a.dtype).eps ** (2 / 3)
-    return jnp.where(small, small_rate, value), slope, inverse
-
-
-@_rate_and_slope.defjvp
-def _second_derivative(primals: Any, tangents: Any) -> Any:
-    """The closed form, so that no derivative runs through a factorisation that failed."""
-    (a,), (of_a,) = primals, tangents
-    value, slope, inverse = _rate_and_slope(a)
-    half = matmul(matmul(slope.T, of_a), inverse)
-    of_inverse = -(half + half.T)
-    of_slope = matmul(of_a, inverse) + matmul(a, of_inverse)
-    return (value, slope, inverse), (jnp.sum(slope * of_a), of_slope, of_inverse)
+    constant = lax.stop_gradient(products)
+    series = (jnp.trace(constant) + jnp.sum(constant * factored.inverse)) / 2
+    is_small = jnp.sum(constant * constant) < jnp.finfo(products.dtype).eps ** (2 / 3)
+    factored = factored._replace(log_det=jnp.where(is_small, series, factored.log_det))
+    # The identity is a constant, so the derivatives in the matrix are those in `products`.
+    return determinant(True, products, factored, jnp.zeros_like(series))[0] / 2

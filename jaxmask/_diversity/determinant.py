@@ -1,100 +1,130 @@
-"""The determinant of a semidefinite matrix and its log, with their backward passes."""
+"""The determinant of a set's kernel matrix: quickly if that is well conditioned, else with care."""
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jaxtyping import Bool, Float
 
-from jaxmask._core.branching import only_if
-from jaxmask._core.precision import matmul
-from jaxmask._diversity.factor import Factored, factor_regular, settle
-from jaxmask._diversity.near_duplicates import (
-    Geometry,
-    any_close,
-    conditioned,
-    find_parents,
-    push_apart,
-    restored,
-)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def determinant(
-    log: bool, slack: float | None, matrix: Array, log_factor: Array, geometry: Geometry | None
-) -> Array:
-    """`exp(log_factor) * det(matrix)`, or its log.
-
-    The gradient is the inverse, or for a singular matrix the adjugate, which the forward pass has
-    at hand; differentiating the factorisation would cost three times as much and give NaN there.
-    """
-    return _forward(log, slack, matrix, log_factor, geometry)[0]
+from jaxmask._core.float64 import quick_or_careful
+from jaxmask._core.precision import nan_unless, power_of_two_below
+from jaxmask._diversity import near_duplicates
+from jaxmask._diversity.kernels import CosineKernel, DistanceKernel, Kernel
+from jaxmask._diversity.near_duplicates import Geometry, assemble
+from jaxmask._ops.distances import distances
+from jaxmask._ops.gram import gram
+from jaxmask._ops.logdet import determinant, factor, factor_or_doubt
+from jaxmask._ops.tuning import CPU
 
 
-def _forward(
-    log: bool, slack: float | None, matrix: Array, log_factor: Array, geometry: Geometry | None
-) -> tuple[Array, Any]:
-    value, slope, push = _value_and_slope(log, slack, matrix, log_factor, geometry)
+class Set(NamedTuple):
+    """Checked arguments. With no kernel, `x` is the matrix. A masked sample has quality 0."""
+
+    x: Float[Array, "n d"]
+    kernel: Kernel | None
+    quality: Float[Array, " n"]
+    jitter: Array
+    kept: Bool[Array, " n"] | None
+
+    @property
+    def has_dual(self) -> bool:
+        """Whether the features' Gram matrix is smaller than the samples', and can stand for it."""
+        return isinstance(self.kernel, CosineKernel) and len(self.x) > self.x.shape[1] > 0
+
+    @property
+    def beyond_rank(self) -> Array:
+        """How many more kept samples there are than features."""
+        count = len(self.x) if self.kept is None else self.kept.sum()
+        return jnp.asarray(count - self.x.shape[1], self.x.dtype)
+
+
+class _Matrix(NamedTuple):
+    """The determinant is `exp(log_factor) * det(matrix)`."""
+
+    matrix: Array
+    log_factor: Array
+    geometry: Geometry | None = None
+
+
+def determinant_of(samples: Set, *, log: bool, slack: float | None) -> Array:
+    """`det(q K q + jitter * I)` or its log. `slack` is as in `factor`."""
+    careful = functools.partial(_careful, log, slack, float(jnp.finfo(samples.x.dtype).eps))
+    quick = functools.partial(_quick, log) if len(samples.x) > CPU.SMALL_SET else None
+    value = quick_or_careful(quick, careful, samples)
+    if not samples.has_dual:
+        return value
+    # Each sample beyond the rank is a factor of the jitter. Of none, `_dual` has taken no log.
+    extra, jitter = samples.beyond_rank, samples.jitter
+    singular = value - jnp.inf if log else value * jnp.where(extra == 1, jitter, 0)
+    return jnp.where((extra > 0) & (jitter == 0), singular, value)
+
+
+def _quick(log: bool, samples: Set) -> tuple[Array, Array]:
+    matrix, log_factor, geometry = _matrix_of(samples)
+    factored, doubtful = factor_or_doubt(matrix)
     if geometry is not None:
-        geometry = jax.tree.map(lambda _: None, geometry)._replace(x=push)
-    return value, (slope, jnp.ones_like(value) if log else value, geometry)
+        doubtful |= near_duplicates.any_within(0.0, geometry)
+    return determinant(log, matrix, factored, log_factor)[0], doubtful
 
 
-def _backward(log: bool, slack: float | None, slopes: Any, cotangent: Array) -> tuple[Any, ...]:
-    return jax.tree.map(lambda slope: cotangent * slope, slopes)
-
-
-determinant.defvjp(_forward, _backward)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _value_and_slope(
-    log: bool, slack: float | None, matrix: Array, log_factor: Array, geometry: Geometry | None
-) -> tuple[Array, Array, Array | None]:
-    """The value, its gradient in the matrix, and the push on any exact copies among the points."""
+def _careful(log: bool, slack: float | None, rounding: float, samples: Set) -> Array:
+    matrix, log_factor, geometry = _matrix_of(samples)
     if geometry is None:
-        return *_read(log, settle(matrix, *factor_regular(matrix), slack), log_factor), None
-
-    close = any_close(geometry)
-    matrix = only_if(close, lambda: conditioned(geometry), geometry.matrix)
-    regular, doubtful = factor_regular(matrix)
-
-    def careful() -> tuple[Array, Array, Array]:
-        family = find_parents(geometry)
-        factored = restored(settle(matrix, regular, doubtful, slack), family)
-        value, slope = _read(log, factored, log_factor)
-        return value, slope, push_apart(geometry, family, slope)
-
-    return only_if(
-        close | doubtful,
-        careful,
-        lambda: (*_read(log, regular, log_factor), jnp.zeros_like(geometry.x)),
+        return determinant(log, matrix, factor(matrix, slack), log_factor)[0]
+    factored, push = near_duplicates.factor_and_push(lax.stop_gradient(geometry), rounding)
+    value, slope = determinant(log, matrix, factored, log_factor)
+    # Zero, with the push as its gradient.
+    return value + jnp.sum(
+        push(lax.stop_gradient(slope)) * (samples.x - lax.stop_gradient(samples.x))
     )
 
 
-def _read(log: bool, factored: Factored, log_factor: Array) -> tuple[Array, Array]:
-    log_det, inverse, nullity, null_vector = factored
-    log_det += log_factor
-    singular = nullity > 0
-    if log:
-        return jnp.where(singular, log_det - jnp.inf, log_det), inverse
-    rest = jnp.exp(log_det)
-    zero = jnp.where(jnp.isnan(rest), rest, 0)
-    adjugate = jnp.where(nullity == 1, rest * jnp.outer(null_vector, null_vector), zero)
-    return jnp.where(singular, zero, rest), jnp.where(singular, adjugate, rest * inverse)
+def _matrix_of(samples: Set) -> _Matrix:
+    if samples.has_dual:
+        return _dual(samples)
+    x, kernel, quality, jitter, kept = samples
+    gain, ridge, log_factor = _normalised(quality, jitter, kept)
+    if not isinstance(kernel, DistanceKernel):
+        similarity = x if kernel is None else kernel.matrix(x, None)
+        return _Matrix(assemble(similarity, gain, ridge), log_factor)
+    _, weights = kernel.parameters(x)
+    needed = None if kept is None else kept[:, None] & kept[None, :]
+    unscaled = distances(x, None, kernel.metric, weights=weights, needed=needed, symmetric=True)
+    geometry = Geometry(kernel, x, unscaled, gain, ridge)
+    return _Matrix(geometry.matrix(), nan_unless(jnp.isfinite(x).all(), log_factor), geometry)
 
 
-@_value_and_slope.defjvp
-def _second_derivative(log: bool, slack: float | None, primals: Any, tangents: Any) -> Any:
-    """The closed form, so that no derivative runs through the factorisation and its branches."""
-    value, slope, push = result = _value_and_slope(log, slack, *primals)
-    of_matrix, of_factor, _ = tangents
-    of_value, of_push = jnp.sum(slope * of_matrix), jax.tree.map(jnp.zeros_like, push)
-    moved = matmul(slope, of_matrix)
-    if log:
-        return result, (of_value + of_factor, -matmul(moved, slope), of_push)
-    # NaN where the determinant is zero: the adjugate alone cannot give that curvature.
-    inverse = slope / value
-    of_slope = of_value * inverse + of_factor * slope - matmul(moved, inverse)
-    return result, (of_value + of_factor * value, of_slope, of_push)
+def _dual(samples: Set) -> _Matrix:
+    """`det(A Aᵀ + jitter I) = jitter**(n - d) * det(Aᵀ A + jitter I)`, with no n × n matrix."""
+    x, kernel, quality, jitter, kept = samples
+    features, extra = x.shape[1], samples.beyond_rank
+    matrix = gram(x, quality, normalise=True) + jitter * jnp.eye(features, dtype=x.dtype)
+    log_factor = extra * jnp.log(jnp.where(jitter == 0, 1, jitter))
+    if kept is None:
+        return _Matrix(matrix, log_factor)
+    # If the mask leaves no more samples than features, their own matrix is as small.
+    (rows,) = jnp.nonzero(kept, size=features)
+    real = jnp.arange(features, dtype=x.dtype) < features + extra
+    few = _matrix_of(Set(x[rows], kernel, jnp.where(real, quality[rows], 0), jitter, real))
+    return _Matrix(
+        *(jnp.where(extra > 0, *each) for each in zip((matrix, log_factor), few[:2], strict=True))
+    )
+
+
+def _normalised(quality: Array, jitter: Array, kept: Array | None) -> tuple[Array, Array, Array]:
+    """Divide each row and column by `sqrt(quality² + jitter)`.
+
+    Returns what is left of the quality and of the jitter, and the log of what that took out of the
+    determinant. So no quality overflows the matrix, and its gradient needs no ill-conditioned sum.
+    """
+    if kept is not None:
+        jitter = jnp.where(kept, jitter, 1)  # a masked sample is a row of the identity
+    unit = power_of_two_below(jnp.maximum(quality, jnp.sqrt(jitter)))
+    dead = (quality == 0) & (jitter == 0)
+    limit = jnp.finfo(quality.dtype).tiny ** 0.5  # so that the unit has a square
+    unit = jnp.where(dead, 1, jnp.clip(unit, limit, 1 / limit))
+    quality, jitter = quality / unit, jitter * (1 / (unit * unit))
+    squared = jnp.where(dead, 1, quality * quality + jitter)
+    log_factor = jnp.sum(jnp.log(squared) + 2 * jnp.log(unit))
+    return quality / jnp.sqrt(squared), jitter / squared, log_factor

@@ -1,5 +1,7 @@
 """The built-in similarity kernels. Each is an immutable pytree, and positive semidefinite."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 from typing import Any
@@ -11,14 +13,17 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_scalar, check_choice
-from jaxmask._core.distances import distances
+from jaxmask._core.directions import shrink_rows, unit_rows
 from jaxmask._core.entry import from_host, jitted
-from jaxmask._core.metrics import METRICS, Metric, unit_rows
-from jaxmask._core.precision import divide, matmul, nan_unless
+from jaxmask._core.precision import divide, matmul, nan_unless, safe_divide, safe_sqrt
 from jaxmask._diversity.samples import as_feature_weights, as_point_sets
+from jaxmask._ops.distances import METRICS, Metric, distances
+from jaxmask._ops.gram import gram
 
 
 class Kernel(abc.ABC):
+    """The type of the built-in kernels. A kernel of your own is a function `(x, y) -> matrix`."""
+
     def __call__(self, x: ArrayLike, y: ArrayLike | None = None) -> Float[Array, "n m"]:
         """The similarity of each row of `x` to each row of `y`, by default `x` itself."""
         return _matrix(self, x, y)
@@ -141,5 +146,10 @@ class CosineKernel(Kernel):
     """
 
     def matrix(self, x: Array, y: Array | None) -> Array:
-        x = unit_rows(x)
-        return matmul(x, (x if y is None else unit_rows(y)).T)
+        if y is not None:
+            return matmul(unit_rows(x), unit_rows(y).T)
+        # Normalising the products, and not the rows, keeps no copy of them for the gradient.
+        columns = (x * shrink_rows(x)).T
+        products = gram(columns, jnp.ones(x.shape[1], x.dtype), normalise=False)
+        squares = jnp.diagonal(products)
+        return safe_divide(products, safe_sqrt(squares[:, None] * squares[None, :]))

@@ -5,19 +5,20 @@ Subtracting from each such row and column those of its *parent*, the nearest ear
 the determinant and removes the ill-conditioning, provided the differences come from the points.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxmask._core.branching import only_if
-from jaxmask._core.metrics import Metric, unit_rows, weighted, working_unit
-from jaxmask._core.precision import divide, safe_divide
-from jaxmask._core.sums import any_of, sum_over
-from jaxmask._diversity.factor import Factored
+from jaxmask._core.directions import unit_rows, weighted
+from jaxmask._core.precision import divide, power_of_two_below, safe_divide
 from jaxmask._diversity.kernels import DistanceKernel
+from jaxmask._ops.distances import Metric
+from jaxmask._ops.logdet import Factored, factor
+from jaxmask._ops.reduce import any_of, sum_over
 
 # Nearer than this, in units of the scale, a plain float32 determinant starts to lose digits.
 _CLOSE = 2.0**-4
@@ -47,74 +48,108 @@ class Geometry(NamedTuple):
         return assemble(self.kernel.profile(self.distance), self.gain, self.ridge)
 
 
-class Family(NamedTuple):
+class Parents(NamedTuple):
     """Each point's parent. A point with no close one has ratio 0 and an infinite gap."""
 
-    parent: Int[Array, " n"]
+    index: Int[Array, " n"]
     gap: Float[Array, " n"]
     ratio: Float[Array, " n"]
     is_copy: Bool[Array, " n"]
 
+    @classmethod
+    def none(cls, geometry: Geometry) -> "Parents":
+        zeros = jnp.zeros_like(geometry.gain)
+        return cls(zeros.astype(int), zeros + jnp.inf, zeros, zeros.astype(bool))
+
     def subtract(self, rows: Array) -> Array:
-        return rows - self.ratio[:, None] * rows[self.parent]
+        return rows - self.ratio[:, None] * rows[self.index]
 
     def subtract_transposed(self, rows: Array) -> Array:
-        return rows.at[self.parent].add(-self.ratio[:, None] * rows)
+        return rows.at[self.index].add(-self.ratio[:, None] * rows)
 
 
-def any_close(geometry: Geometry) -> Array:
-    """Whether any rows are close, or any points equal though jitter keeps their rows apart."""
+def any_within(gap: float, geometry: Geometry) -> Array:
+    """Whether any rows are within `gap`, or any points equal though jitter keeps theirs apart."""
     gaps = _gaps(geometry)
-    return jnp.logical_or(*any_of(gaps < _CLOSE, (gaps < jnp.inf) & (geometry.unscaled == 0)))
+    return jnp.logical_or(*any_of(gaps < gap, (gaps < jnp.inf) & (geometry.unscaled == 0)))
 
 
-def conditioned(geometry: Geometry) -> Float[Array, "n n"]:
+def factor_and_push(
+    geometry: Geometry, rounding: float
+) -> tuple[Factored, Callable[[Array], Float[Array, "n d"]]]:
+    """The factors, and a function from the gradient in the matrix to the push on exact copies.
+
+    `rounding` is that of the result. A wider working dtype holds closer points without help.
+    """
+    close = any_within(_CLOSE * float(jnp.finfo(geometry.x.dtype).eps) / rounding, geometry)
+
+    def with_parents() -> tuple[Array, Parents]:
+        parents = _find_parents(geometry)
+        return _conditioned(geometry, parents), parents
+
+    matrix, parents = only_if(
+        close, with_parents, lambda: (geometry.matrix(), Parents.none(geometry))
+    )
+    factored = factor(matrix)
+
+    def push(slope: Array) -> Array:
+        return only_if(
+            parents.is_copy.any(),
+            lambda: _push_apart(geometry, parents, slope),
+            lambda: jnp.zeros_like(geometry.x),
+        )
+
+    return only_if(close, lambda: _restored(factored, parents), lambda: factored), push
+
+
+def _conditioned(geometry: Geometry, parents: Parents) -> Float[Array, "n n"]:
     """The matrix with each parent subtracted from its child's row and column."""
     (kernel, _, _, gain, ridge), distance = geometry, geometry.distance
-    family = find_parents(geometry)
-    similarity, of_parent = kernel.profile(distance), kernel.profile(distance[family.parent])
-    change = kernel.change(similarity, of_parent, _steps(geometry, family.parent))
-    rows = jnp.where((family.ratio != 0)[:, None], change, similarity)
-    rows = gain[:, None] * rows * gain[None, :] + family.subtract(jnp.diag(ridge))
-    both = rows - family.ratio[None, :] * rows[:, family.parent]
+    similarity, to_parent = kernel.profile(distance), kernel.profile(distance[parents.index])
+    change = kernel.change(similarity, to_parent, _steps(geometry, parents.index))
+    rows = jnp.where((parents.ratio != 0)[:, None], change, similarity)
+    rows = gain[:, None] * rows * gain[None, :] + parents.subtract(jnp.diag(ridge))
+    both = rows - parents.ratio[None, :] * rows[:, parents.index]
     # The second subtraction errs in proportion to the first's gap, so the smaller gap goes first.
-    both = jnp.where(family.gap[:, None] <= family.gap[None, :], both, both.T)
-    # The row of an exact copy has vanished. A 1 stands in, and `restored` counts it as null.
-    return both + jnp.diag((family.gap == 0).astype(both.dtype))
+    both = jnp.where(parents.gap[:, None] <= parents.gap[None, :], both, both.T)
+    # The row of an exact copy has vanished. A 1 stands in, and `_restored` counts it as null.
+    return both + jnp.diag((parents.gap == 0).astype(both.dtype))
 
 
-def restored(factored: Factored, family: Family) -> Factored:
+def _restored(factored: Factored, parents: Parents) -> Factored:
     """The factorisation of the matrix itself, from that of the conditioned one."""
-    vanished = (family.gap == 0).astype(family.gap.dtype)
+    vanished = (parents.gap == 0).astype(parents.gap.dtype)
     null_vector = jnp.where(vanished.any(), vanished, factored.null_vector)
     return Factored(
         log_det=factored.log_det,
-        inverse=family.subtract_transposed(family.subtract_transposed(factored.inverse).T),
+        inverse=parents.subtract_transposed(parents.subtract_transposed(factored.inverse).T),
         nullity=factored.nullity + vanished.sum(),
-        null_vector=family.subtract_transposed(null_vector[:, None])[:, 0],
+        null_vector=parents.subtract_transposed(null_vector[:, None])[:, 0],
     )
 
 
-def push_apart(geometry: Geometry, family: Family, slope: Array) -> Float[Array, "n d"]:
+def _push_apart(geometry: Geometry, parents: Parents, slope: Array) -> Float[Array, "n d"]:
     """The gradient at exact copies, where the distance has a corner and would give none.
 
     It is the slope that each copy would have if it had moved off its parent, in a direction and
     to a degree that its index decides.
     """
-    x = geometry.x
+    x, index = geometry.x, jnp.arange(len(geometry.x))
+    scale, _ = geometry.kernel.parameters(x)
+    gains = geometry.gain * geometry.gain[parents.index]
+    size = jnp.where(parents.is_copy, -slope[index, parents.index] * gains / scale, 0)
+    # Unequal lengths separate the copies even on a line, which has only two directions.
+    length = jnp.linspace(0.75, 1.25, len(x), dtype=x.dtype)
+    away = (size * length)[:, None] * unit_rows(_scrambled(x))
+    return away.at[parents.index].add(-away)
 
-    def push() -> Array:
-        index = jnp.arange(len(x))
-        scale, _ = geometry.kernel.parameters(x)
-        gains = geometry.gain * geometry.gain[family.parent]
-        size = jnp.where(family.is_copy, -slope[index, family.parent] * gains / scale, 0)
-        # Unequal lengths separate the copies even on a line, which has only two directions.
-        length = jnp.linspace(0.75, 1.25, len(x), dtype=x.dtype)
-        direction = unit_rows(jax.random.normal(jax.random.key(0), x.shape, x.dtype))
-        away = (size * length)[:, None] * direction
-        return away.at[family.parent].add(-away)
 
-    return only_if(family.is_copy.any(), push, lambda: jnp.zeros_like(x))
+def _scrambled(like: Array) -> Array:
+    """Fixed numbers with no pattern, centred on zero. `jax.random` is slow to compile."""
+    bits = jnp.arange(1, like.size + 1, dtype=jnp.uint32).reshape(like.shape)
+    for _ in range(3):
+        bits = (bits ^ bits >> 15) * jnp.uint32(0x9E3779B1)
+    return bits.astype(jnp.int32).astype(like.dtype)
 
 
 def _gaps(geometry: Geometry) -> Float[Array, "n n"]:
@@ -125,13 +160,13 @@ def _gaps(geometry: Geometry) -> Float[Array, "n n"]:
     return jnp.where(usable & (geometry.gain != 0)[:, None], gaps, jnp.inf)
 
 
-def find_parents(geometry: Geometry) -> Family:
+def _find_parents(geometry: Geometry) -> Parents:
     gaps = _gaps(geometry)
     index, parent = jnp.arange(len(gaps)), gaps.argmin(1)
     gap = gaps[index, parent]
     close = gap < _CLOSE
-    return Family(
-        parent=parent,
+    return Parents(
+        index=parent,
         gap=jnp.where(close, gap, jnp.inf),
         ratio=jnp.where(close, safe_divide(geometry.gain, geometry.gain[parent]), 0),
         is_copy=(gap < jnp.inf) & (geometry.unscaled[index, parent] == 0),
@@ -143,28 +178,33 @@ def _steps(geometry: Geometry, parent: Array) -> Float[Array, "n n"]:
     kernel, x, distance = geometry.kernel, geometry.x, geometry.distance
     scale, weights = kernel.parameters(x)
     x = unit_rows(x, weights) if kernel.metric == "cosine" else x
-    unit = working_unit(x)
-    x = x * (1 / unit)
-    steps = _summed_steps(kernel.metric, x, x[parent], weights) * unit / scale
+    # In units near the scale, no product of two differences that matters leaves the dtype's range.
+    unit = power_of_two_below(scale if kernel.metric in ("euclidean", "manhattan") else scale**0.5)
+    steps = _summed_steps(kernel.metric, x, x[parent], weights, 1 / unit) * unit / scale
     if kernel.metric == "manhattan":
         return steps
     if kernel.metric == "euclidean":
-        return safe_divide(steps, (distance + distance[parent]) * (scale / unit))
-    if kernel.metric == "sqeuclidean":
-        return steps * unit
-    # A row of zeros has no chord to the others, and is at distance 1 from all of them.
-    zero = (x == 0).all(1)
-    return jnp.where((zero | zero[parent])[:, None], distance - distance[parent], steps * unit / 2)
+        steps = safe_divide(steps, (distance + distance[parent]) * (scale / unit))
+    else:
+        steps *= unit if kernel.metric == "sqeuclidean" else unit / 2
+    unusable = ~jnp.isfinite(steps)  # to a point so far away that the step is of no account
+    if kernel.metric == "cosine":
+        # A row of zeros has no chord to the others, and is at distance 1 from all of them.
+        zero = (x == 0).all(1)
+        unusable |= (zero | zero[parent])[:, None]
+    return jnp.where(unusable, jnp.nan_to_num(distance - distance[parent]), steps)
 
 
-def _summed_steps(metric: Metric, x: Array, parents: Array, weights: Array | None) -> Array:
+def _summed_steps(
+    metric: Metric, x: Array, parents: Array, weights: Array | None, shrink: Array
+) -> Array:
     """The change in the sum of absolute or squared differences, factored so as not to cancel."""
 
     def term(child: Array, parent: Array, factor: Array) -> Array:
         other, child, parent = child[None, :], child[:, None], parent[:, None]
         if metric == "manhattan":
             other = jnp.clip(other, jnp.minimum(child, parent), jnp.maximum(child, parent))
-        return factor[:, None] * ((child - other) + (parent - other))
+        return factor[:, None] * (((child - other) + (parent - other)) * shrink)
 
-    factors = jnp.sign(x - parents) if metric == "manhattan" else x - parents
+    factors = jnp.sign(x - parents) if metric == "manhattan" else (x - parents) * shrink
     return sum_over(term, x.T, parents.T, weighted(factors, weights).T)

@@ -1,13 +1,14 @@
 """The public distance matrix."""
 
+from __future__ import annotations
+
 from jax import Array
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike
-from jaxmask._core.distances import distances
 from jaxmask._core.entry import jitted
-from jaxmask._core.metrics import Metric
 from jaxmask._diversity.samples import as_feature_weights, as_point_sets
+from jaxmask._ops.distances import Metric, distances
 
 
 @jitted("metric")

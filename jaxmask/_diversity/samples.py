@@ -3,7 +3,7 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxmask._core.checks import (
@@ -15,11 +15,12 @@ from jaxmask._core.checks import (
     check_broadcasts,
     in_widest_dtype,
 )
-from jaxmask._core.entry import jitted
-from jaxmask._core.precision import nan_unless
+from jaxmask._core.entry import jitted, mask_from_host
+from jaxmask._core.precision import nan_unless, unfolded
+from jaxmask._core.stand_ins import with_stand_ins
 
 
-@jitted("sample_axis")
+@jitted("sample_axis", where=mask_from_host)
 def as_samples(
     x: ArrayLike, sample_axis: int | None, where: ArrayLike | None
 ) -> tuple[Float[Array, "n d"], Bool[Array, " n"] | None]:
@@ -39,10 +40,7 @@ def as_samples(
     x = jnp.moveaxis(x, as_axes("sample_axis", axis, x.ndim)[0], 0)
     x = x.reshape(len(x), math.prod(x.shape[1:]))
     kept = as_kept(where, len(x))
-    if kept is None:
-        return x, None
-    stand_in = jnp.where(kept.any(), x[kept.argmax(keepdims=True)], 1)
-    return jnp.where(kept[:, None], x, lax.stop_gradient(stand_in)), kept
+    return unfolded(x if kept is None else with_stand_ins(x, kept)), kept
 
 
 def as_kept(where: ArrayLike | None, count: int) -> Bool[Array, " n"] | None:
@@ -51,11 +49,12 @@ def as_kept(where: ArrayLike | None, count: int) -> Bool[Array, " n"] | None:
 
 
 def per_sample(name: str, values: ArrayLike | None, like: Array, kept: Array | None) -> Array:
-    """One float for each row of `like`: 1 by default, and 0 for a masked row."""
+    """One float for each row of `like`: 1 by default, 0 for a masked row, NaN if negative."""
     values = as_float(name, jnp.ones(1) if values is None else values, like.dtype)
     check_broadcasts(name, values, like.shape[:1])
     values = jnp.broadcast_to(values, len(like))
-    return values if kept is None else jnp.where(kept, values, 0)
+    values = values if kept is None else jnp.where(kept, values, 0)
+    return nan_unless(values >= 0, values)
 
 
 def as_point_sets(x: ArrayLike, y: ArrayLike | None) -> tuple[Array, Array | None]:
@@ -68,7 +67,7 @@ def as_point_sets(x: ArrayLike, y: ArrayLike | None) -> tuple[Array, Array | Non
                 f"`{name}` must be a vector or a matrix with one point per row, got shape "
                 f"{points.shape}. Flatten its features, or use `jax.vmap` for a batch of sets."
             )
-        return points if points.ndim == 2 else points[:, None]
+        return unfolded(points if points.ndim == 2 else points[:, None])
 
     x = as_points("x", x)
     if y is None:

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_float
-from jaxmask._core.precision import nan_unless
+from jaxmask._core.precision import nan_unless, unfolded
 from jaxmask._core.sharding import on_any_mesh
 from jaxmask._diversity.kernels import Kernel
 from jaxmask._diversity.samples import as_kept, as_samples
@@ -54,14 +55,26 @@ def call_kernel(kernel: Callable[[Array, Array], ArrayLike], x: Array, y: Array)
     return matrix
 
 
-def as_kernel_matrix(
+def as_set(
+    x: ArrayLike, kernel: Any, sample_axis: int | None, where: ArrayLike | None
+) -> tuple[Array, Array | None, float | None]:
+    """The samples, or with no kernel their matrix; the kept rows; and that matrix's slack."""
+    if kernel is None:
+        return _as_kernel_matrix(x, sample_axis, where)
+    return *as_samples(x, sample_axis, where), None
+
+
+def slack_for(given: DTypeLike, working: DTypeLike) -> float:
+    """An eigenvalue further below zero than this share of the largest makes a matrix indefinite."""
+    rounding = jnp.finfo(given).eps if jnp.issubdtype(given, jnp.floating) else 0
+    return max(float(jnp.finfo(working).eps) ** 0.5, float(rounding))
+
+
+def _as_kernel_matrix(
     x: ArrayLike, sample_axis: int | None, where: ArrayLike | None
 ) -> tuple[Float[Array, "n n"], Array | None, float]:
-    """A given matrix with zeros behind the mask, the kept rows, and the rounding to forgive it.
-
-    An eigenvalue further below zero than that share of the largest makes the matrix indefinite.
-    """
-    matrix = as_float("x", x)
+    """A given matrix with zeros behind the mask, the kept rows, and the rounding to forgive it."""
+    matrix = unfolded(as_float("x", x))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(
             f"A precomputed `x` must be a square matrix, got shape {matrix.shape}. "
@@ -74,9 +87,7 @@ def as_kernel_matrix(
     kept = as_kept(where, len(matrix))
     if kept is not None:
         matrix = jnp.where(kept[:, None] & kept[None, :], matrix, 0)
-    given = jnp.asarray(x).dtype
-    rounding = jnp.finfo(given).eps if jnp.issubdtype(given, jnp.floating) else 0
-    slack = max(float(jnp.finfo(matrix.dtype).eps) ** 0.5, float(rounding))
+    slack = slack_for(jnp.asarray(x).dtype, matrix.dtype)
     # Asymmetry changes a determinant or an eigenvalue only in second order.
     lopsided = jnp.abs(matrix - matrix.T) > slack**0.5 * jnp.abs(matrix).max(initial=0)
-    return nan_unless(~lopsided.any(), (matrix + matrix.T) / 2), kept, slack
+    return nan_unless(~lopsided.any(), matrix + (matrix.T - matrix) / 2), kept, slack

@@ -1,23 +1,29 @@
 """The Vendi score: the effective number of distinct samples."""
 
-import jax
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.entry import jitted
-from jaxmask._core.first_order import first_order_only
-from jaxmask._core.precision import matmul, nan_unless, safe_divide, safe_sqrt
-from jaxmask._core.sharding import vary_alike
-from jaxmask._diversity.gram import direction_gram
+from jaxmask._core.entry import jitted, mask_from_host
+from jaxmask._core.float64 import quick_or_careful
+from jaxmask._core.precision import nan_unless, power_of_two_below, safe_divide, safe_sqrt
 from jaxmask._diversity.kernels import CosineKernel, DistanceKernel, Kernel, with_device_leaves
-from jaxmask._diversity.samples import as_samples, per_sample
-from jaxmask._diversity.sources import KernelLike, as_kernel_matrix, resolve
+from jaxmask._diversity.samples import per_sample
+from jaxmask._diversity.sources import KernelLike, as_set, resolve
+from jaxmask._diversity.spectrum import spectrum
+from jaxmask._ops.gram import gram
 
 # Entries are taken to be off by this many roundings, and by more if they are long sums.
 _NOISE = 4
 _LONGEST_SUM = 2048
+# Rounding may move the entropy by this share of it, before float64 takes over.
+_NEGLIGIBLE = 1e-5
 
 
 def vendi_score(
@@ -53,7 +59,7 @@ def vendi_score(
     return _vendi(*resolve(x, kernel, sample_axis, where), order, weights, where)
 
 
-@jitted("sample_axis", kernel=with_device_leaves)
+@jitted("sample_axis", kernel=with_device_leaves, where=mask_from_host)
 def _vendi(
     x: ArrayLike,
     kernel: Kernel | None,
@@ -62,61 +68,62 @@ def _vendi(
     weights: ArrayLike | None,
     where: ArrayLike | None,
 ) -> Array:
-    if kernel is None:
-        x, kept, slack = as_kernel_matrix(x, sample_axis, where)
-    else:
-        (x, kept), slack = as_samples(x, sample_axis, where), None
+    x, kept, slack = as_set(x, kernel, sample_axis, where)
     order = as_scalar("order", order, x.dtype)
     weights = per_sample("weights", weights, x, kept)
     if not x.size:
         return jnp.zeros((), x.dtype)
-    weights = safe_divide(nan_unless(weights >= 0, weights), lax.stop_gradient(weights.max()))
-    root = safe_sqrt(weights)[:, None]
-    if isinstance(kernel, CosineKernel) and len(x) > x.shape[1]:
-        # The smaller of the two Gram matrices has the same nonzero eigenvalues.
-        matrix = direction_gram(*vary_alike(x, root))
-    else:
-        matrix = root * (x if kernel is None else kernel.matrix(x, None)) * root.T
-    values = _eigenvalues(matrix)
-    # Independent errors in a matrix's entries move its eigenvalues by sqrt(size) times as much.
-    terms = min(max(x.shape), _LONGEST_SUM) if isinstance(kernel, CosineKernel) else 1
-    roundings = max(_NOISE, terms**0.5)
-    noise = roundings * len(matrix) ** 0.5 * jnp.finfo(x.dtype).eps * jnp.diagonal(matrix).max()
+    samples = _Weighted(x, kernel, weights * (1 / power_of_two_below(weights.max())), order)
+    score = functools.partial(_score, slack, float(jnp.finfo(x.dtype).eps))
     valid = order >= 0
-    if slack is not None:
-        valid &= values.min() >= -slack * values.max()
     if isinstance(kernel, DistanceKernel):
         valid &= jnp.isfinite(x).all()
-    return nan_unless(valid, _effective_number(values, noise, order))
+    return nan_unless(valid, quick_or_careful(score, lambda wide: score(wide)[0], samples))
 
 
-@jax.custom_vjp
-def _eigenvalues(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
-    """Autodiff would go through the eigenvectors, whose derivative is infinite at a repeat."""
-    return _eigenvalues_forward(matrix)[0]
+class _Weighted(NamedTuple):
+    x: Float[Array, "n d"]
+    kernel: Kernel | None
+    weights: Float[Array, " n"]
+    order: Array
+
+    def matrix(self) -> Array:
+        x, roots = self.x, safe_sqrt(self.weights)
+        if isinstance(self.kernel, CosineKernel) and len(x) > x.shape[1]:
+            # The smaller of the two Gram matrices has the same nonzero eigenvalues.
+            return gram(x, roots, normalise=True)
+        if self.kernel is None:
+            similarity = x * (1 / power_of_two_below(jnp.diagonal(x).max()))
+        else:
+            similarity = self.kernel.matrix(x, None)
+        return roots[:, None] * similarity * roots[None, :]
 
 
-def _eigenvalues_forward(matrix: Array) -> tuple[Array, Array]:
-    return first_order_only("vendi_score", _eigenpairs)(matrix)
+def _score(slack: float | None, sample_eps: float, samples: _Weighted) -> tuple[Array, Array]:
+    """The score, and whether the eigenvalues' errors might matter."""
+    x, kernel, weights, order = samples
+    eigen = spectrum(samples.matrix())
+    terms = min(max(x.shape), _LONGEST_SUM) if isinstance(kernel, CosineKernel) else 1
+    # A given matrix was rounded as the samples were.
+    eps = sample_eps if kernel is None else float(jnp.finfo(x.dtype).eps)
+    in_rank = jnp.arange(len(eigen.values), 0, -1) <= jnp.count_nonzero(weights)
+    real = eigen.above_noise(max(_NOISE, terms**0.5) * eps, sample_eps) & in_rank
+    entropy = _renyi_entropy(eigen.values, real, order)
+    score = jnp.where(real.any(), jnp.exp(entropy), 0)
+    if slack is not None:
+        score = nan_unless(eigen.values.min() >= -slack * eigen.values.max(), score)
+
+    doubt = jnp.abs(_renyi_entropy(eigen.at_most(), in_rank, order) - entropy)
+    doubtful = doubt > _NEGLIGIBLE * jnp.minimum(entropy, 1)
+    if isinstance(kernel, DistanceKernel):
+        # Where a distance has a corner, the tiniest eigenvalue still has a large gradient.
+        doubtful |= (in_rank & ~real).any()
+    return score, doubtful
 
 
-def _eigenvalues_backward(vectors: Array, cotangent: Array) -> tuple[Array]:
-    return (matmul(vectors * cotangent[None, :], vectors.T),)
-
-
-_eigenvalues.defvjp(_eigenvalues_forward, _eigenvalues_backward)
-
-
-def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
-    """The solver's values err beside the largest; Rayleigh quotients only beside the entries."""
-    vectors, _ = lax.linalg.eigh(matrix, symmetrize_input=False)
-    return jnp.sum(vectors * matmul(matrix, vectors), 0), vectors
-
-
-def _effective_number(values: Array, noise: Array, order: Array) -> Array:
-    """`exp` of the Rényi entropy of the eigenvalues that stand above the noise."""
+def _renyi_entropy(values: Array, real: Array, order: Array) -> Array:
+    """The entropy of the shares of the `real` values."""
     eps = jnp.finfo(values.dtype).eps
-    real = ~(values <= noise)
     values = safe_divide(values, lax.stop_gradient(values.max()))
     # A zero eigenvalue that grew would still take its share from the others.
     total = jnp.where(real, values, values - lax.stop_gradient(values)).sum()
@@ -134,5 +141,4 @@ def _effective_number(values: Array, noise: Array, order: Array) -> Array:
     largest = log_share[values.argmax()]
     powers = jnp.where(real, jnp.exp(order * jnp.where(real, log_share - largest, 0)), 0)
     formula = (order * largest + jnp.log(jnp.where(real.any(), powers.sum(), 1))) / (1 - order)
-    entropy = jnp.where(near_one, series, jnp.where(infinite, -largest, formula))
-    return jnp.where(real.any(), jnp.exp(entropy), 0)
+    return jnp.where(near_one, series, jnp.where(infinite, -largest, formula))

@@ -34,14 +34,27 @@ def source_and_matrices(source: ArrayLike, **matrices: ArrayLike) -> list[Array]
     return in_widest_dtype(*arrays.values())
 
 
-def is_distribution(probabilities: Array) -> Array:
-    """Whether the last axis holds probabilities that sum to 1."""
-    return (probabilities.min(-1) >= 0) & (jnp.abs(probabilities.sum(-1) - 1) <= _SUM_TOLERANCE)
+def as_distribution(probabilities: Array) -> tuple[Array, Array]:
+    """The last axis divided by its sum, and whether it held probabilities that about sum to 1."""
+    total, valid = total_probability(probabilities)
+    return probabilities * (1 / total)[..., None], valid
 
 
-def is_source_and_channel(source: Array, channel: Array) -> Array:
-    """The row of a symbol that never occurs need not be a distribution."""
-    return is_distribution(source) & (is_distribution(channel) | (source == 0)).all()
+def total_probability(probabilities: Array) -> tuple[Array, Array]:
+    """The sum of the last axis, or 1 if it is no distribution, and whether it is one."""
+    total = probabilities.sum(-1)
+    valid = (probabilities.min(-1) >= 0) & (jnp.abs(total - 1) <= _SUM_TOLERANCE)
+    return jnp.where(valid, total, 1), valid
+
+
+def as_source_and_totals(source: Array, channel: Array) -> tuple[Array, Array, Array]:
+    """The source normalised, the sum of each row of the channel, and whether both are valid.
+
+    The row of a symbol that never occurs need not be a distribution.
+    """
+    source, valid = as_distribution(source)
+    totals, valid_rows = total_probability(channel)
+    return source, totals, valid & (valid_rows | (source == 0)).all()
 
 
 def units_per_nat(base: ArrayLike, like: Array) -> Array:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmask._core.precision import matmul
-from jaxmask._core.sharding import by_platform, vary_alike
+from jaxmask._core.sharding import vary_alike
 from jaxmask._information.measures import Source
-from jaxmask._information.multiplier import Problem, Tilt, Trial, meet_limit, rarest
+from jaxmask._information.multiplier import Gibbs, Problem, Trial, meet_limit, rarest
+from jaxmask._ops.iterate import iterate
 
 # How far below the limit a step may leave the distortion, as a share of the current gap.
 _AIM = 0.03
@@ -32,7 +33,7 @@ class Point(NamedTuple):
 
 class _State(NamedTuple):
     best: Point
-    tilt: Tilt
+    gibbs: Gibbs
     output: Array
     velocity: Array
     since_restart: Array
@@ -41,21 +42,18 @@ class _State(NamedTuple):
 
 def blahut_arimoto(problem: Problem, tol: Array, max_steps: Array) -> Point:
     """The point with the smallest gap, once that is within `tol` or `max_steps` have run."""
-    # Under `vmap`, a CPU does best with one problem at a time: it stays in cache, and takes only
-    # its own number of steps.
-    one_by_one = jax.custom_batching.sequential_vmap(_iterate)
-    return by_platform(problem, tol, max_steps, cpu=one_by_one, default=_iterate)
+    return iterate(_solve, problem, tol, max_steps)
 
 
-def _iterate(problem: Problem, tol: Array, max_steps: Array) -> Point:
+def _solve(problem: Problem, tol: Array, max_steps: Array) -> Point:
     dtype, outputs = problem.distortion.dtype, problem.distortion.shape[1]
     eps, floor = jnp.finfo(dtype).eps, rarest(dtype)
 
     def step(state: _State) -> _State:
         gap = state.best.duality_gap
-        trial = meet_limit(problem, state.output, state.tilt, _AIM * jnp.minimum(gap, 0.1))
+        trial = meet_limit(problem, state.output, state.gibbs, _AIM * jnp.minimum(gap, 0.1))
         point, growth = _bound_rate(problem.source, state.output, trial, tol)
-        best = jax.tree.map(lambda *x: jnp.where(gap <= point.duality_gap, *x), state.best, point)
+        best = jax.tree.map(lambda *x: jnp.where(gap < point.duality_gap, *x), state.best, point)
 
         # Nesterov's momentum, dropped whenever it points uphill by more than rounding. Without it,
         # the gap of a smooth source falls only as 1 / steps.
@@ -69,7 +67,7 @@ def _iterate(problem: Problem, tol: Array, max_steps: Array) -> Point:
         output /= output.sum()
         velocity = jnp.where(output > floor, velocity, 0)
         output = jnp.maximum(output, floor)
-        return _State(best, trial.tilt, output, velocity, since_restart, state.steps + 1)
+        return _State(best, trial.gibbs, output, velocity, since_restart, state.steps + 1)
 
     def unfinished(state: _State) -> Array:
         # Not `~has_converged`, which a NaN would keep true.
@@ -78,7 +76,7 @@ def _iterate(problem: Problem, tol: Array, max_steps: Array) -> Point:
 
     zero, uniform = jnp.zeros((), dtype), jnp.full(outputs, 1 / outputs, dtype)
     nothing_yet = Point(uniform, zero, zero, zero + jnp.inf, zero)
-    first = _State(nothing_yet, problem.tilt(zero + 0.5), uniform, 0 * uniform, zero, zero)
+    first = _State(nothing_yet, problem.gibbs(zero + 0.5), uniform, 0 * uniform, zero, zero)
     return lax.while_loop(unfinished, step, vary_alike(first, problem, tol, max_steps)[0]).best
 
 
@@ -94,24 +92,26 @@ def _enough(rounding: Array, tol: Array) -> Array:
 def _bound_rate(source: Source, output: Array, trial: Trial, tol: Array) -> tuple[Point, Array]:
     """The point that a trial gives, and the factor by which its channel changes `output`.
 
-    The channel meets the limit, so `R` is at most its information, `rate + beta * unspent`. And for
+    The channel meets the limit, so `R` is at most its information, `rate + above`. And for
     any positive `Z`, Blahut showed that `R >= -beta - E[log Z] - log(max(growth))`.
     """
     eps = jnp.finfo(output.dtype).eps
     surprise = -(source * jnp.log(trial.partition)).sum()
     # The rate is a difference of terms as large as `surprise`, and `growth` is a running sum.
     rounding = eps * (1 + 2 * surprise + math.sqrt(source.size) / 4)
-    growth = matmul(source / trial.partition, trial.tilt.kernel)
+    growth = matmul(source / trial.partition, trial.gibbs.weights)
     # The second term sums to zero, and takes the rounding error of `growth` with it.
     gain = matmul(output, growth * jnp.log(jnp.maximum(growth, eps)) - (growth - 1))
 
     # Rare outputs settle last and hardly matter. A little extra mass on every output stops them
     # from spoiling the lower bound, which saves a Gaussian source most of its steps.
-    extra = 0.6 * _enough(rounding, tol) * trial.tilt.row_means
-    padded_growth = matmul(source / (trial.partition + extra), trial.tilt.kernel)
+    extra = 0.6 * _enough(rounding, tol) * trial.gibbs.row_means
+    padded_growth = matmul(source / (trial.partition + extra), trial.gibbs.weights)
     padded = jnp.log(padded_growth.max()) + matmul(source / trial.partition, extra)
 
-    beta, unspent = trial.tilt.beta, jnp.abs(1 - trial.distortion)
+    beta = trial.gibbs.beta
+    # A channel that breaks the limit bounds nothing from above.
+    above = jnp.where(trial.distortion <= 1, beta * (1 - trial.distortion), jnp.inf)
     below = jnp.maximum(jnp.minimum(jnp.log(growth.max()), padded) - gain, 0)
     rate = jnp.maximum(surprise - beta - gain, 0)
-    return Point(output, beta, rate, below + beta * unspent, rounding), growth
+    return Point(output, beta, rate, below + above, rounding), growth

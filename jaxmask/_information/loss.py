@@ -1,5 +1,7 @@
 """The rate-distortion problem as a loss to train on."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,8 +9,7 @@ from jax import Array, lax
 from jaxmask._core.checks import ArrayLike, as_float, as_scalar
 from jaxmask._core.entry import jitted
 from jaxmask._core.precision import nan_unless
-from jaxmask._core.sharding import vary_alike
-from jaxmask._information.arguments import is_distribution, source_and_matrices, units_per_nat
+from jaxmask._information.arguments import as_distribution, source_and_matrices, units_per_nat
 from jaxmask._information.measures import Matrix, Source, least_and_excess
 from jaxmask._information.softmax_channel import softmax_channel
 
@@ -44,6 +45,7 @@ def rate_distortion_loss(
         0.5310
     """
     source, logits, distortion = source_and_matrices(source, logits=logits, distortion=distortion)
+    source, valid = as_distribution(source)
     limit = as_float("max_distortion", max_distortion, source.dtype)
     if limit.shape not in ((), source.shape):
         raise ValueError(
@@ -55,14 +57,14 @@ def rate_distortion_loss(
         alpha = lax.stop_gradient(_slope_bound(source, distortion, limit) * unit)
     alpha = as_scalar("alpha", alpha, source.dtype)
 
-    nats, by_symbol = softmax_channel(*vary_alike(source, logits, distortion))
+    nats, by_symbol = softmax_channel(source, logits, distortion)
     overshoot = by_symbol - _finite(limit)
     if limit.ndim:
         penalty = (source * jax.nn.relu(overshoot)).sum()
     else:
         penalty = jax.nn.relu((source * overshoot).sum())
     loss = nats * unit + alpha * penalty
-    return nan_unless(is_distribution(source) & (alpha >= 0), loss)
+    return nan_unless(valid & (alpha >= 0), loss)
 
 
 def _slope_bound(source: Source, distortion: Matrix, limit: Array) -> Array:

@@ -1,16 +1,19 @@
 """The two things to measure about a channel: the information it carries and the distortion."""
 
-import jax
+from __future__ import annotations
+
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike
+from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.entry import jitted
 from jaxmask._core.precision import matmul, nan_unless
-from jaxmask._core.sharding import vary_alike
 from jaxmask._information.arguments import (
-    is_source_and_channel,
+    as_source_and_totals,
     source_and_matrices,
     units_per_nat,
 )
@@ -23,9 +26,9 @@ Matrix = Float[Array, "n m"]
 def mutual_information(source: ArrayLike, channel: ArrayLike, *, base: ArrayLike = 2.0) -> Array:
     """`I(X;Y) = sum(p(x) p(y|x) log(p(y|x) / p(y)))`, where `0 log 0 = 0`.
 
-    It is never negative, and NaN if `source` or a row of `channel` is not a distribution.
-    Where a zero probability makes a derivative infinite, the ratio in the logarithm is held at the
-    smallest normal float or its inverse.
+    It is never negative, and NaN if `source` or a row of `channel` is not a distribution. Sums
+    that rounding has moved off 1 are divided out. Where a zero probability makes a derivative
+    infinite, the ratio in the logarithm is held at the smallest normal float or its inverse.
 
     Args:
         source: `p(x)`, of shape (n,).
@@ -38,8 +41,9 @@ def mutual_information(source: ArrayLike, channel: ArrayLike, *, base: ArrayLike
         0.35775
     """
     source, channel = source_and_matrices(source, channel=channel)
-    nats = information(*vary_alike(source, channel))
-    return nan_unless(is_source_and_channel(source, channel), nats * units_per_nat(base, nats))
+    source, totals, valid = as_source_and_totals(source, channel)
+    nats = _information(source, channel, totals)
+    return nan_unless(valid, nats * units_per_nat(base, nats))
 
 
 @jitted()
@@ -62,8 +66,9 @@ def expected_distortion(source: ArrayLike, channel: ArrayLike, distortion: Array
     source, channel, distortion = source_and_matrices(
         source, channel=channel, distortion=distortion
     )
-    total = (source * distortion_by_symbol(source, channel, distortion)).sum()
-    return nan_unless(is_source_and_channel(source, channel), total)
+    source, totals, valid = as_source_and_totals(source, channel)
+    by_symbol = distortion_by_symbol(source, channel, distortion)
+    return nan_unless(valid, (source / totals * by_symbol).sum())
 
 
 def distortion_by_symbol(source: Source, channel: Matrix, distortion: Matrix) -> Source:
@@ -78,41 +83,30 @@ def least_and_excess(distortion: Matrix) -> tuple[Source, Matrix]:
     return least[:, 0], jnp.where(least == jnp.inf, 0, distortion - least)
 
 
-@jax.custom_vjp
-def information(source: Source, channel: Matrix) -> Array:
-    """`I(X;Y)` in nats.
-
-    Autodiff would give NaN at a zero probability, and spend a second pass on terms that cancel.
-    """
-    return _forward(source, channel)[0]
-
-
-def _forward(source: Source, channel: Matrix) -> tuple[Array, tuple[Source, Matrix, Matrix]]:
+def _forward(source: Source, channel: Matrix, totals: Source) -> tuple[Array, Any]:
+    """`I(X;Y)` in nats, for a source that sums to 1 and rows that sum to `totals`."""
     info = jnp.finfo(channel.dtype)
-    output = matmul(source, channel)[None]
+    output = matmul(source / totals, channel)[None]
     unused = output == 0
-    ratio = channel / jnp.where(unused, 1, output)
+    ratio = channel / (jnp.where(unused, 1, output) * totals[:, None])
     ratio = jnp.where(unused, jnp.where(channel == 0, 1, 1 / info.tiny), ratio)
     log_ratio = jnp.log(jnp.clip(ratio, info.tiny, 1 / info.tiny))
-
-    # Less its tangent at `ratio == 1`, no term is negative, so a weak channel keeps its digits.
-    tangent = output * (ratio - 1)
-    divergence = (source * (channel * log_ratio - tangent).sum(1)).sum()
-    # The tangents sum to rounding noise, unless the source is off the simplex.
-    tangents = (1 - source.sum()) * output.sum()
-    nats = jnp.maximum(divergence + jnp.where(jnp.abs(tangents) > 4 * info.eps, tangents, 0), 0)
-    # Second derivatives pass through this value, and must not see the rounding fixes.
-    formula = divergence + tangents
-    nats = lax.stop_gradient(nats) + (formula - lax.stop_gradient(formula))
-    return nats, (source, channel, log_ratio)
+    # Less its tangent at `ratio == 1`, which sums to zero, no term is negative. So a weak channel
+    # keeps its digits.
+    by_symbol = (channel * log_ratio - (ratio - 1) * output * totals[:, None]).sum(1) / totals
+    nats = (source * by_symbol).sum()
+    # Second derivatives pass through this value, and must not see it clipped.
+    return nats - lax.stop_gradient(jnp.minimum(nats, 0)), (source / totals, by_symbol, log_ratio)
 
 
-def _backward(saved: tuple[Source, Matrix, Matrix], cotangent: Array) -> tuple[Source, Matrix]:
-    source, channel, log_ratio = saved
-    return (
-        cotangent * (channel * (log_ratio - 1)).sum(1),
-        (cotangent * source)[:, None] * log_ratio,
-    )
+def _backward(saved: Any, cotangent: Array) -> tuple[Source, Matrix, Source]:
+    """Autodiff would give NaN at a zero probability, and spend a second pass on terms that cancel.
+
+    A term that is the same for all of a distribution is left out, as normalising removes it.
+    """
+    per_entry, by_symbol, log_ratio = saved
+    scale = cotangent * per_entry
+    return cotangent * by_symbol, scale[:, None] * log_ratio, -scale * by_symbol
 
 
-information.defvjp(_forward, _backward)
+_information = custom_vjp(_forward, _backward)

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmask._core.exponential import exp_of_nonpositive
 from jaxmask._core.precision import matmul
 from jaxmask._core.sharding import vary_alike
 from jaxmask._information.measures import Matrix, Source
+from jaxmask._ops.softmax import exp_of_nonpositive
 
-# Bisection alone would pin the multiplier to the last bit of a float64 within this many trials.
-_MAX_TRIALS = 100
+# Newton's method gets the first trials. Bisection pins the last bit of a float64 within the rest.
+_NEWTON_TRIALS, _MAX_TRIALS = 25, 100
 
 
 class Problem(NamedTuple):
@@ -31,20 +31,20 @@ class Problem(NamedTuple):
     distortion: Matrix
     allowed: Array
 
-    def tilt(self, beta: Array) -> "Tilt":
-        kernel = jnp.where(self.allowed, exp_of_nonpositive(-beta * self.distortion), 0)
-        return Tilt(beta, kernel, kernel * self.distortion, kernel.mean(1))
+    def gibbs(self, beta: Array) -> "Gibbs":
+        weights = jnp.where(self.allowed, exp_of_nonpositive(-beta * self.distortion), 0)
+        return Gibbs(beta, weights, weights * self.distortion, weights.mean(1))
 
 
-class Tilt(NamedTuple):
+class Gibbs(NamedTuple):
     """What depends on `beta` alone, kept because most steps leave `beta` as it is.
 
-    `kernel` is `exp(-beta d)`, and `weighted` is `d` times that.
+    `weights` is `exp(-beta d)`, and `moments` is `d` times that.
     """
 
     beta: Array
-    kernel: Matrix
-    weighted: Matrix
+    weights: Matrix
+    moments: Matrix
     row_means: Source
 
 
@@ -54,7 +54,7 @@ class Trial(NamedTuple):
     The right `beta` lies between `low` and `high`. `low` is negative while it could still be 0.
     """
 
-    tilt: Tilt
+    gibbs: Gibbs
     partition: Source
     by_symbol: Source
     distortion: Array
@@ -63,34 +63,36 @@ class Trial(NamedTuple):
     tries: Array
 
 
-def meet_limit(problem: Problem, output: Array, guess: Tilt, window: Array) -> Trial:
+def meet_limit(problem: Problem, output: Array, guess: Gibbs, window: Array) -> Trial:
     """A `beta` whose distortion is at most `window` under 1, by Newton's method in a bracket."""
     info = jnp.finfo(output.dtype)
     window = jnp.maximum(window, 2 * info.eps)
 
-    def attempt(tilt: Tilt, low: Array, high: Array, tries: Array) -> Trial:
-        partition = matmul(tilt.kernel, output)
-        by_symbol = matmul(tilt.weighted, output) / partition
+    def attempt(gibbs: Gibbs, low: Array, high: Array, tries: Array) -> Trial:
+        partition = matmul(gibbs.weights, output)
+        by_symbol = matmul(gibbs.moments, output) / partition
         total = (problem.source * by_symbol).sum()
-        low, high = jnp.where(total > 1, tilt.beta, low), jnp.where(total > 1, high, tilt.beta)
-        return Trial(tilt, partition, by_symbol, total, low, high, tries + 1)
+        low, high = jnp.where(total > 1, gibbs.beta, low), jnp.where(total > 1, high, gibbs.beta)
+        return Trial(gibbs, partition, by_symbol, total, low, high, tries + 1)
 
     def misses(trial: Trial) -> Array:
-        can_lower = (trial.tilt.beta > 0) & (trial.high - trial.low > 2 * info.eps * trial.high)
+        can_lower = (trial.gibbs.beta > 0) & (trial.high - trial.low > 2 * info.eps * trial.high)
         wasteful = (trial.distortion < 1 - window) & can_lower
         return ((trial.distortion > 1) | wasteful) & (trial.tries < _MAX_TRIALS)
 
     def improve(trial: Trial) -> Trial:
-        beta, low, high = trial.tilt.beta, trial.low, trial.high
-        squares = matmul(trial.tilt.weighted * problem.distortion, output) / trial.partition
+        beta, low, high = trial.gibbs.beta, trial.low, trial.high
+        squares = matmul(trial.gibbs.moments * problem.distortion, output) / trial.partition
         variance = matmul(problem.source, squares - trial.by_symbol**2)
         # Newton works on the logarithm of the distortion, which is nearly linear in `beta`.
         miss = jnp.log(jnp.maximum(trial.distortion, info.tiny)) + window / 2
         move = miss * trial.distortion / jnp.maximum(variance, info.tiny)
         newton = jnp.maximum(beta + jnp.sign(miss) * jnp.maximum(abs(move), info.eps * beta), 0)
         trusted = (low < newton) & (newton < high) & (trial.distortion > 0)
+        trusted &= (variance < jnp.inf) & (trial.tries < _NEWTON_TRIALS)
         middle = jnp.where(low < 0, 0, jnp.sqrt(jnp.maximum(low, info.tiny)) * jnp.sqrt(high))
-        return attempt(problem.tilt(jnp.where(trusted, newton, middle)), low, high, trial.tries)
+        middle = jnp.where((low < middle) & (middle < high), middle, high)
+        return attempt(problem.gibbs(jnp.where(trusted, newton, middle)), low, high, trial.tries)
 
     # At the right `beta`, the dual `-beta - E[log Z]` is at least its value at 0. So `beta` is at
     # most `-log(min(output))`.

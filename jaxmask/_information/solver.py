@@ -1,18 +1,18 @@
 """The rate-distortion function: its ends, its standard form and its derivative."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.custom_derivatives import SymbolicZero
+from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_scalar
+from jaxmask._core.derivatives import custom_vjp, first_order_only, zero_without_derivative
 from jaxmask._core.entry import jitted
-from jaxmask._core.first_order import first_order_only
 from jaxmask._core.precision import matmul, nan_unless
-from jaxmask._core.sharding import vary_alike
-from jaxmask._information.arguments import is_distribution, source_and_matrices, units_per_nat
+from jaxmask._information.arguments import as_distribution, source_and_matrices, units_per_nat
 from jaxmask._information.blahut_arimoto import blahut_arimoto, has_converged
 from jaxmask._information.measures import Matrix, Source, distortion_by_symbol, least_and_excess
 from jaxmask._information.multiplier import Problem
@@ -71,33 +71,30 @@ def solve_rate_distortion(
     unit = units_per_nat(base, source)
     tol = as_scalar("tol", tol, source.dtype)
     steps = jnp.maximum(as_scalar("max_steps", max_steps, source.dtype), 1)
-    valid = is_distribution(source) & (distortion > -jnp.inf).all() & ~jnp.isnan(limit) & (tol >= 0)
+    source, valid = as_distribution(source)
+    valid &= (distortion > -jnp.inf).all() & ~jnp.isnan(limit) & (tol >= 0)
 
-    operands = vary_alike(source / source.sum(), distortion, limit, tol / unit, steps)
-    point = _solve(*operands)
+    point = _solve(source, distortion, limit, tol / unit, steps)
     # An infinite rate would give `base` a NaN for a gradient.
     infeasible = point.rate == jnp.inf
     rate = jnp.where(infeasible, jnp.inf, jnp.where(infeasible, 0, point.rate) * unit)
-    floats = (rate, point.distortion, point.channel, point.slope * unit, point.gap * unit)
+    point = point._replace(slope=point.slope * unit, gap=point.gap * unit)
+
+    def fixed(name: str) -> Array:
+        message = (
+            f"Only the `rate` of `solve_rate_distortion` can be differentiated, not `{name}`. "
+            "Wrap it in `jax.lax.stop_gradient`, or train with `rate_distortion_loss`."
+        )
+        return lax.stop_gradient(getattr(point, name)) + zero_without_derivative(rate, message)
+
+    floats = rate, *map(fixed, ("distortion", "channel", "slope", "gap"))
     return RateDistortion._make([*(nan_unless(valid, x) for x in floats), point.converged & valid])
-
-
-@jax.custom_vjp
-def _solve(
-    source: Source, distortion: Matrix, limit: Array, tol: Array, max_steps: Array
-) -> RateDistortion:
-    """The solution in nats.
-
-    At the optimum, a change of channel does not change the rate to first order. So the gradient
-    needs only the solution, and not the thousands of steps that led to it.
-    """
-    return _solution(source, distortion, limit, tol, max_steps)[0]
 
 
 def _solution(
     source: Source, distortion: Matrix, limit: Array, tol: Array, max_steps: Array
 ) -> tuple[RateDistortion, tuple[Source, Matrix, Array]]:
-    """The solution, and the gradient of its rate."""
+    """The solution in nats, and the gradient of its rate."""
     info = jnp.finfo(source.dtype)
 
     def mean(per_symbol: Array) -> Array:
@@ -122,7 +119,7 @@ def _solution(
 
     problem = Problem(source, standard, allowed)
     point = blahut_arimoto(problem, tol, jnp.where(at_right_end, 0, max_steps))
-    weights = point.output[None] * problem.tilt(point.beta).kernel
+    weights = point.output[None] * problem.gibbs(point.beta).weights
     partition = weights.sum(1)
     channel = jnp.where(at_right_end, constant[None], weights / partition[:, None])
 
@@ -140,24 +137,16 @@ def _solution(
         converged=exact | has_converged(point, tol),
     )
     # These differentiate the dual, `-sum(p * (log Z + price * (D - least)))`.
-    d_source = jnp.where(exact, 0, -jnp.log(partition) - price * room)
-    return solution, (d_source, price * source[:, None] * channel, -price)
-
-
-def _forward(*primals: Any) -> tuple[RateDistortion, tuple[Source, Matrix, Array]]:
-    return first_order_only("solve_rate_distortion", _solution)(*(each.value for each in primals))
+    grad_source = jnp.where(exact, 0, -jnp.log(partition) - price * room)
+    return solution, (grad_source, price * source[:, None] * channel, -price)
 
 
 def _backward(gradient: tuple[Source, Matrix, Array], cotangent: RateDistortion) -> tuple[Any, ...]:
-    for name in ("distortion", "channel", "slope", "gap"):
-        if not isinstance(getattr(cotangent, name), SymbolicZero):
-            raise TypeError(
-                f"Only the `rate` of `solve_rate_distortion` can be differentiated, not `{name}`. "
-                "Wrap it in `jax.lax.stop_gradient`, or train with `rate_distortion_loss`."
-            )
-    if isinstance(cotangent.rate, SymbolicZero):
-        return (None,) * 5
+    """At the optimum, a change of channel does not change the rate to first order.
+
+    So the gradient needs only the solution, and not the thousands of steps that led to it.
+    """
     return *(cotangent.rate * each for each in gradient), None, None
 
 
-_solve.defvjp(_forward, _backward, symbolic_zeros=True)
+_solve = custom_vjp(first_order_only("solve_rate_distortion", _solution), _backward)

@@ -1,5 +1,8 @@
 """Gradient accumulation that weights each micro-batch by how many terms it averaged."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -11,7 +14,10 @@ from jax.typing import DTypeLike
 
 from jaxmask._core.checks import ArrayLike, as_int, as_scalar
 from jaxmask._core.entry import from_host
+from jaxmask._core.optimizers import as_optimizer, differentiated
 from jaxmask._core.precision import nan_unless
+from jaxmask._core.primitives import is_traced
+from jaxmask._core.trees import is_float
 
 
 class AccumulateState(NamedTuple):
@@ -23,8 +29,21 @@ class AccumulateState(NamedTuple):
     inner_state: optax.OptState
 
 
+class AveragingState(NamedTuple):
+    """The state under `average=`, which has a total for each keyword as well."""
+
+    micro_step: Array
+    total_count: Array
+    total_gradient: chex.ArrayTree
+    inner_state: optax.OptState
+    total_keywords: dict[str, Array]
+
+
+State = AccumulateState | AveragingState
+
+
 def accumulate(
-    optimizer: optax.GradientTransformation, every: int
+    optimizer: optax.GradientTransformation, every: int, *, average: Sequence[str] = ()
 ) -> optax.GradientTransformationExtraArgs:
     """Step `optimizer` once per `every` micro-batches, with the gradient of the whole batch.
 
@@ -34,11 +53,14 @@ def accumulate(
     Args:
         optimizer: Any optax transformation. Its schedules count windows, not micro-batches.
         every: The number of micro-batches in a window.
+        average: The scalar keywords, such as `"value"`, that reach `optimizer` as the window's
+            count-weighted mean.
 
     Returns:
         A transformation with `update(grads, state, params, count=count)`. `grads` is the gradient
         of a micro-batch's mean, and `count` is what `return_count=True` gave for it. Further
-        keywords, which must be arrays, go to `optimizer`.
+        keywords go to `optimizer` as the window's last micro-batch has them, but `grad` is the
+        window's gradient, and a `value` must be named in `average`.
 
     Examples:
         >>> import optax
@@ -50,75 +72,96 @@ def accumulate(
         0.0 -2.0
     """
     every = as_int("every", every, minimum=1)
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(
-            "`optimizer` must be an optax transformation such as `optax.adam(1e-3)`, "
-            f"got {optimizer!r:.60}."
-        )
-    inner = optax.with_extra_args_support(optimizer)
+    inner = as_optimizer(optimizer)
+    average = (average,) if isinstance(average, str) else tuple(average)
 
-    def init(params: optax.Params) -> AccumulateState:
-        totals = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, _sum_dtype(leaf)), params)
-        count = jnp.zeros((), float)
-        return AccumulateState(jnp.zeros((), jnp.int32), count, totals, inner.init(params))
+    def init(params: optax.Params) -> State:
+        totals = jax.tree.map(lambda x: jnp.zeros_like(x, _sum_dtype(x)), differentiated(params))
+        fields = jnp.zeros((), jnp.int32), jnp.zeros((), float), totals, inner.init(params)
+        if not average:
+            return AccumulateState(*fields)
+        return AveragingState(*fields, {name: jnp.zeros((), float) for name in average})
 
-    @jax.jit
     def update(
-        updates: optax.Updates,
-        state: AccumulateState,
-        params: optax.Params | None = None,
-        *,
-        count: ArrayLike | None = None,
-        **extra: Any,
-    ) -> tuple[optax.Updates, AccumulateState]:
-        if count is None:
-            raise TypeError(
-                "`count` is missing. Call `update(grads, state, params, count=count)` with the "
-                "count that the loss gives under `return_count=True`."
-            )
-        state = _add(state, updates, as_scalar("count", count, state.total_count.dtype))
+        updates: Any, state: Any, params: Any = None, *, count: Any = None, **keywords: Any
+    ) -> tuple[optax.Updates, State]:
+        _check_keywords(count, keywords, average)
+        averaged = {name: from_host(name, keywords[name]) for name in average}
+        window, is_due = _add(
+            state._replace(inner_state=()), updates, averaged, from_host("count", count), every
+        )
         like = updates if params is None else params
 
         def step() -> tuple[optax.Updates, optax.OptState]:
-            mean = jax.tree.map(
-                lambda total: total / state.total_count.astype(total.dtype), state.total_gradient
-            )
-            stepped = inner.update(
-                optax.tree.cast_like(mean, like), state.inner_state, params, **extra
-            )
-            return optax.tree.cast_like(stepped, (like, state.inner_state))
+            gradient, means = _means(window)
+            gradient = _cast_like(gradient, differentiated(like))
+            extra = keywords | means | ({"grad": gradient} if "grad" in keywords else {})
+            stepped = inner.update(gradient, state.inner_state, params, **extra)
+            return _cast_like(stepped, (like, state.inner_state))
 
         def wait() -> tuple[optax.Updates, optax.OptState]:
-            return optax.tree.cast_like(optax.tree.zeros_like(updates), like), state.inner_state
+            return optax.tree.zeros_like(like), state.inner_state
 
-        micro_step = (state.micro_step + 1) % every
-        result, inner_state = lax.cond((micro_step == 0) & (state.total_count != 0), step, wait)
-        return result, state._replace(micro_step=micro_step, inner_state=inner_state)
+        # Outside `jit`, a `cond` would be compiled on every call, and a cached one could go stale.
+        if is_traced(is_due):
+            result, inner_state = lax.cond(is_due, step, wait)
+        else:
+            result, inner_state = step() if is_due else wait()
+        return result, window._replace(inner_state=inner_state)
 
-    def update_from_host(
-        updates: Any, state: Any, params: Any = None, *, count: Any = None, **extra: Any
-    ) -> Any:
-        return update(updates, state, params, count=from_host("count", count), **extra)
-
-    return optax.GradientTransformationExtraArgs(init, update_from_host)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _add(state: AccumulateState, grads: optax.Updates, count: Array) -> AccumulateState:
-    """Add a micro-batch. A window's first one replaces the totals, which saves clearing them."""
-    count = nan_unless(count >= 0, count)
+def _check_keywords(count: Any, keywords: dict[str, Any], average: tuple[str, ...]) -> None:
+    if count is None:
+        raise TypeError(
+            "`count` is missing. Call `update(grads, state, params, count=count)` with the "
+            "count that the loss gives under `return_count=True`."
+        )
+    if "value" in keywords and "value" not in average:
+        raise TypeError(
+            "`value=` would reach the optimizer from the window's last micro-batch alone. "
+            'Use `accumulate(optimizer, every, average=("value",))` to pass the window\'s mean.'
+        )
+    if missing := [name for name in average if name not in keywords]:
+        raise TypeError(f"`average` names {missing}, so pass that to every call of `update`.")
 
-    def add(total: Array, term: Array) -> Array:
-        return jnp.where(state.micro_step == 0, 0, total) + term
 
-    def add_gradient(total: Array, gradient: Array) -> Array:
+@jax.jit(static_argnames="every")
+def _add(
+    state: State, grads: optax.Updates, averaged: dict[str, Any], count: ArrayLike, every: int
+) -> tuple[State, Array]:
+    """Add a micro-batch, and say whether to step. A window's first one replaces the totals."""
+    count = as_scalar("count", count, state.total_count.dtype)
+    weight = nan_unless(count >= 0, count)
+
+    def add(total: Array, mean: Array) -> Array:
         # A mean of nothing has no weight, even where the caller's own 0 / 0 has made it NaN.
-        gradient = jnp.where(count == 0, 0, gradient).astype(total.dtype)
-        return add(total, count.astype(total.dtype) * gradient)
+        mean = jnp.where(weight == 0, 0, mean).astype(total.dtype)
+        return jnp.where(state.micro_step == 0, 0, total) + weight.astype(total.dtype) * mean
 
-    return state._replace(
-        total_count=add(state.total_count, count),
-        total_gradient=jax.tree.map(add_gradient, state.total_gradient, grads),
+    new = state._replace(
+        micro_step=(state.micro_step + 1) % every,
+        total_count=add(state.total_count, jnp.ones_like(weight)),
+        total_gradient=jax.tree.map(add, state.total_gradient, grads),
     )
+    if isinstance(new, AveragingState):
+        scalars = {name: as_scalar(name, each, weight.dtype) for name, each in averaged.items()}
+        new = new._replace(total_keywords=jax.tree.map(add, new.total_keywords, scalars))
+    return new, (new.micro_step == 0) & (new.total_count != 0)
+
+
+@jax.jit
+def _means(state: State) -> tuple[optax.Updates, dict[str, Array]]:
+    totals = state.total_gradient, state.total_keywords if isinstance(state, AveragingState) else {}
+    return jax.tree.map(lambda total: total / state.total_count.astype(total.dtype), totals)
+
+
+def _cast_like(tree: Any, like: Any) -> Any:
+    def cast(leaf: Any, old: Any) -> Any:
+        return jnp.asarray(leaf, jnp.result_type(old)) if is_float(leaf) else leaf
+
+    return jax.tree.map(cast, tree, like)
 
 
 def _sum_dtype(leaf: ArrayLike) -> DTypeLike:

@@ -1,5 +1,7 @@
 """The contrastive loss over all pairs of a batch."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -7,16 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.entry import jitted
-from jaxmask._core.metrics import Metric
+from jaxmask._core.derivatives import custom_vjp
+from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
+from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import nan_unless
-from jaxmask._core.sharding import AxisName, psum, vary_alike
-from jaxmask._core.sums import variadic_sum
-from jaxmask._losses.means import mean_of
-from jaxmask._losses.pairs import Pairs, pair_distances, pairs_of
+from jaxmask._core.sharding import AxisName, psum
+from jaxmask._losses.averaging import mean_of
+from jaxmask._losses.pairs import pair_distances, pairs_of, shrink_for
+from jaxmask._ops.distances import Metric
+from jaxmask._ops.reduce import count_by_row
 
 
-@jitted("metric", "axis_name")
+@jitted("metric", "axis_name", labels=labels_from_host, where=mask_from_host)
 def contrastive_loss(
     embeddings: ArrayLike,
     labels: ArrayLike,
@@ -50,48 +54,41 @@ def contrastive_loss(
         2.75
     """
     pairs = pairs_of(labels, where, axis_name)
-    distances = pair_distances(embeddings, pairs, metric, axis_name, symmetric=True)
+    distances, largest = pair_distances(embeddings, pairs, metric, axis_name, symmetric=True)
     pos_margin = as_scalar("pos_margin", pos_margin, distances.dtype)
     neg_margin = as_scalar("neg_margin", neg_margin, distances.dtype)
-    totals = _totals_and_counts(*vary_alike(distances, pos_margin, neg_margin, pairs))
-    pull, push, pulled, pushed = psum(totals, axis_name)
-    loss = mean_of(pull, pulled, empty=0.0) + mean_of(push, pushed, empty=0.0)
-    loss = jnp.where(pulled + pushed == 0, as_scalar("empty", empty, loss.dtype), loss)
+    shrink = shrink_for(largest, pos_margin, neg_margin)
+    totals, counts = psum(_hinges(distances, pos_margin, neg_margin, pairs, shrink), axis_name)
+    loss = mean_of(totals, counts * shrink, empty=0.0).sum()
+    loss = jnp.where(counts.sum() == 0, as_scalar("empty", empty, loss.dtype), loss)
     # A NaN compares as inactive, and must not pass for a batch with nothing left to learn.
-    return nan_unless(~jnp.isnan(pull), loss)
-
-
-@jax.custom_vjp
-def _totals_and_counts(
-    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
-) -> tuple[Array, ...]:
-    """The sum and the count of each kind of hinge. One signed matrix serves both passes."""
-    return _forward(distances, pos_margin, neg_margin, pairs)[0]
+    return nan_unless(~jnp.isnan(totals[0]), loss)
 
 
 def _forward(
-    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs
+    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs, shrink: Array
 ) -> tuple[Any, Any]:
+    """The sums, times `shrink`, and the counts of the positive and the negative pairs' hinges."""
     # Above zero for a pair that is too far apart, and below for one that is too close. A pair that
     # is not valid keeps its distance of 0.
-    excess = jnp.where(
+    excess = shrink * jnp.where(
         pairs.positive(),
         jax.nn.relu(distances - pos_margin),
         jnp.where(pairs.negative(), -jax.nn.relu(neg_margin - distances), distances),
     )
     # The positive and negative parts, spelt so as to share no term that XLA would write to memory.
-    pull = (jnp.maximum(excess, -excess) + excess).sum() / 2
-    push = (jnp.abs(excess) - excess).sum() / 2
-    by_row = variadic_sum([excess > 0, excess < 0], 1)
-    pulled, pushed = (each.sum(dtype=excess.dtype) for each in by_row)
-    return (pull, push, pulled, pushed), (excess, pulled, pushed)
+    too_far = (jnp.maximum(excess, -excess) + excess).sum() / 2
+    too_close = (jnp.abs(excess) - excess).sum() / 2
+    counts = jnp.stack(count_by_row(excess > 0, excess < 0)).sum(1, excess.dtype)
+    return (jnp.stack([too_far, too_close]), counts), (excess, counts, shrink)
 
 
-def _backward(saved: Any, cotangents: tuple[Array, ...]) -> tuple[Array, Array, Array, None]:
-    excess, pulled, pushed = saved
-    of_pull, of_push = cotangents[:2]
-    of_distances = jnp.where(excess > 0, of_pull, jnp.where(excess < 0, -of_push, 0))
-    return of_distances, -of_pull * pulled, of_push * pushed, None
+def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array | None, ...]:
+    """One signed matrix serves both passes, where autodiff would keep a mask for each kind."""
+    excess, counts, shrink = saved
+    per_positive, per_negative = cotangents[0] * shrink
+    grad_distances = jnp.where(excess > 0, per_positive, jnp.where(excess < 0, -per_negative, 0))
+    return grad_distances, -per_positive * counts[0], per_negative * counts[1], None, None
 
 
-_totals_and_counts.defvjp(_forward, _backward)
+_hinges = custom_vjp(_forward, _backward)

@@ -1,11 +1,11 @@
 """Means that divide by how many entries count, not by how many there are."""
 
-import functools
-from typing import Any
+from __future__ import annotations
 
-import jax
+from typing import Literal, Unpack, overload
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmask._core.checks import (
     ArrayLike,
@@ -16,19 +16,47 @@ from jaxmask._core.checks import (
     as_scalar,
     check_broadcasts,
 )
-from jaxmask._core.entry import jitted
-from jaxmask._core.precision import divide, nan_unless
-from jaxmask._core.sharding import AxisName, psum, vary_alike
-from jaxmask._losses.totals import (
-    soft_parts,
-    total_and_count,
-    weighted_total_and_weight,
+from jaxmask._core.entry import jitted, mask_from_host
+from jaxmask._core.precision import nan_unless, power_of_two_below
+from jaxmask._core.sharding import AxisName, pmax
+from jaxmask._losses.averaging import (
+    AveragingOptions,
+    MeanAndCount,
+    Reduction,
+    mean_of,
 )
+from jaxmask._losses.soft_count import soft_sums
+from jaxmask._ops.reduce import SHRINK, shrunk_sum, sums
 
 _REDUCTION = ("axis", "keepdims", "axis_name")
 
 
-@jitted(*_REDUCTION, "return_count")
+class _Options(AveragingOptions, total=False):
+    axis: Axis
+    keepdims: bool
+
+
+class _NonzeroOptions(_Options, total=False):
+    where: ArrayLike | None
+
+
+class _MaskedOptions(_Options, total=False):
+    weights: ArrayLike | None
+
+
+@overload
+def nonzero_mean(
+    x: ArrayLike, *, return_count: Literal[False] = False, **options: Unpack[_NonzeroOptions]
+) -> Array: ...
+@overload
+def nonzero_mean(
+    x: ArrayLike, *, return_count: Literal[True], **options: Unpack[_NonzeroOptions]
+) -> MeanAndCount: ...
+@overload
+def nonzero_mean(
+    x: ArrayLike, *, return_count: bool, **options: Unpack[_NonzeroOptions]
+) -> Array | MeanAndCount: ...
+@jitted(*_REDUCTION, "return_count", where=mask_from_host)
 def nonzero_mean(
     x: ArrayLike,
     *,
@@ -38,7 +66,7 @@ def nonzero_mean(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Any:
+) -> Array | MeanAndCount:
     """The mean of the nonzero entries: `sum(x) / count(x != 0)`.
 
     The count is a constant to the gradient, so every kept entry, zero or not, gets `1 / count`.
@@ -58,12 +86,36 @@ def nonzero_mean(
         >>> print(value, gradient)
         3.0 [0.5 0.5 0.5]
     """
-    x, _, axes = _kept(x, where, axis)
-    totals = _gathered(total_and_count(x, x != 0, axes), axes, keepdims, axis_name)
-    return mean_of(*totals, empty=empty, return_count=return_count)
+    x, mask, reduction = _read(x, where, axis, keepdims, axis_name)
+    mean, count = _counted_mean(x, mask, _kept(x, mask) != 0, reduction, empty)
+    return (mean, count) if return_count else mean
 
 
-@jitted(*_REDUCTION, "return_count")
+@overload
+def masked_mean(
+    x: ArrayLike,
+    where: ArrayLike | None = None,
+    *,
+    return_count: Literal[False] = False,
+    **options: Unpack[_MaskedOptions],
+) -> Array: ...
+@overload
+def masked_mean(
+    x: ArrayLike,
+    where: ArrayLike | None = None,
+    *,
+    return_count: Literal[True],
+    **options: Unpack[_MaskedOptions],
+) -> MeanAndCount: ...
+@overload
+def masked_mean(
+    x: ArrayLike,
+    where: ArrayLike | None = None,
+    *,
+    return_count: bool,
+    **options: Unpack[_MaskedOptions],
+) -> Array | MeanAndCount: ...
+@jitted(*_REDUCTION, "return_count", where=mask_from_host)
 def masked_mean(
     x: ArrayLike,
     where: ArrayLike | None = None,
@@ -74,7 +126,7 @@ def masked_mean(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Any:
+) -> Array | MeanAndCount:
     """The weighted mean of the kept entries: `sum(w * x) / sum(w)`.
 
     Args:
@@ -91,18 +143,19 @@ def masked_mean(
         >>> print(jm.masked_mean([1.0, jnp.nan, 3.0], [True, False, True]))
         2.0
     """
-    x, kept, axes = _kept(x, where, axis)
+    x, mask, reduction = _read(x, where, axis, keepdims, axis_name)
     if weights is None:
-        totals = total_and_count(*vary_alike(x, kept), axes)
+        kept = jnp.broadcast_to(True if mask is None else mask, x.shape)
+        mean, count = _counted_mean(x, mask, kept, reduction, empty)
     else:
+        x = _kept(x, mask)
         weights = as_float("weights", weights, x.dtype)
         check_broadcasts("weights", weights, x.shape)
-        totals = weighted_total_and_weight(*vary_alike(x, jnp.where(kept, weights, 0)), axes)
-    totals = _gathered(totals, axes, keepdims, axis_name)
-    return mean_of(*totals, empty=empty, return_count=return_count)
+        mean, count = _weighted_mean(x, _kept(weights, mask), reduction, empty)
+    return (mean, count) if return_count else mean
 
 
-@jitted(*_REDUCTION)
+@jitted(*_REDUCTION, where=mask_from_host)
 def soft_count_nonzero(
     x: ArrayLike,
     *,
@@ -128,11 +181,12 @@ def soft_count_nonzero(
         >>> print(jm.soft_count_nonzero([0.0, 1.0, -3.0], eps=1.0))
         1.25
     """
-    _, (above, below, _) = _soft_parts(x, eps, where, axis, keepdims, axis_name)
+    x, mask, reduction = _read(x, where, axis, keepdims, axis_name)
+    above, below = reduction.finish(soft_sums(_kept(x, mask), _as_eps(eps, x), reduction.axes)[:2])
     return above + below
 
 
-@jitted(*_REDUCTION)
+@jitted(*_REDUCTION, where=mask_from_host)
 def soft_nonzero_mean(
     x: ArrayLike,
     *,
@@ -158,49 +212,54 @@ def soft_nonzero_mean(
         >>> print(jm.soft_nonzero_mean([0.0, 1.0, 3.0], eps=1.0))
         3.2
     """
-    eps, (above, below, excess) = _soft_parts(x, eps, where, axis, keepdims, axis_name)
+    x, mask, reduction = _read(x, where, axis, keepdims, axis_name)
+    eps = _as_eps(eps, x)
+    above, below, excess, shrunk = reduction.finish(soft_sums(_kept(x, mask), eps, reduction.axes))
     # `sum(x)` is `eps * (above - below) + excess`. Far below `eps` the first term is nearly all of
     # it, and nearly `±eps * count`, so that constant comes out before it can swamp the gradient.
-    side = jnp.where(above < below, -eps, eps)
-    fewer = jnp.where(above < below, above, below)
-    mean = side + mean_of(excess - 2 * side * fewer, above + below, empty=0.0)
-    return jnp.where(above + below == 0, as_scalar("empty", empty, mean.dtype), mean)
+    side, count = jnp.where(above < below, -eps, eps), above + below
+    opposed = 2 * jnp.where(above < below, above, below)
+    shrunk -= side * SHRINK * opposed
+    mean = side + mean_of(excess - side * opposed, count, empty=0.0, shrunk=shrunk)
+    return jnp.where(count == 0, as_scalar("empty", empty, mean.dtype), mean)
 
 
-def mean_of(total: Array, count: Array, *, empty: ArrayLike, return_count: bool = False) -> Any:
-    """`total / count`, or `empty` with a zero gradient where the count is zero."""
-    nothing = (count == 0) & ~jnp.isnan(total)
-    mean = divide(total, jnp.where(count == 0, 1, count))
-    mean = jnp.where(nothing, as_scalar("empty", empty, total.dtype), mean)
-    return (mean, count) if return_count else mean
+def _counted_mean(
+    x: Array, mask: Array | None, counted: Array, reduction: Reduction, empty: ArrayLike
+) -> MeanAndCount:
+    total, count = sums([_kept(x, mask), counted], reduction.axes)
+    constant_total, constant = lax.stop_gradient((total, x))
+    shrunk = shrunk_sum(constant_total, lambda: _kept(constant, mask), reduction.axes)
+    total, count, shrunk = reduction.finish([total, count, shrunk])
+    return mean_of(total, count, empty=empty, shrunk=shrunk), count
 
 
-def _kept(
-    x: ArrayLike, where: ArrayLike | None, axis: Axis
-) -> tuple[Array, Array, tuple[int, ...]]:
-    """`x` with zeros behind the mask, the mask at full size, and the axes to reduce."""
+def _weighted_mean(
+    x: Array, weights: Array, reduction: Reduction, empty: ArrayLike
+) -> MeanAndCount:
+    # Only the weights' ratios matter, so their size must not over- or underflow the products.
+    largest = jnp.abs(weights).max(reduction.axes, keepdims=True, initial=0)
+    unit = power_of_two_below(pmax(largest, reduction.axis_name))
+    weights = jnp.broadcast_to(weights * (1 / unit), x.shape)
+    terms = weights * x, weights, lax.stop_gradient(weights * (x * SHRINK))
+    total, count, shrunk = reduction.finish(sums(terms, reduction.axes))
+    return mean_of(total, count, empty=empty, shrunk=shrunk), count * reduction.shaped(unit)
+
+
+def _read(
+    x: ArrayLike, where: ArrayLike | None, axis: Axis, keepdims: bool, axis_name: AxisName
+) -> tuple[Array, Array | None, Reduction]:
+    x = jnp.asarray(x)
+    reduction = Reduction(as_axes("axis", axis, x.ndim), keepdims, axis_name)
+    return x, as_mask("where", where, x.shape), reduction
+
+
+def _kept(x: Array, mask: Array | None) -> Array:
+    """`x` in the working dtype, with zeros behind the mask."""
     x = as_float("x", x)
-    mask = as_mask("where", where, x.shape)
-    kept = jnp.broadcast_to(True if mask is None else mask, x.shape)
-    return x if mask is None else jnp.where(kept, x, 0), kept, as_axes("axis", axis, x.ndim)
+    return x if mask is None else jnp.where(mask, x, 0)
 
 
-def _gathered(
-    totals: Any, axes: tuple[int, ...], keepdims: bool, axis_name: AxisName
-) -> tuple[Array, ...]:
-    totals = psum(totals, axis_name)
-    return jax.tree.map(functools.partial(jnp.expand_dims, axis=axes if keepdims else ()), totals)
-
-
-def _soft_parts(
-    x: ArrayLike,
-    eps: ArrayLike,
-    where: ArrayLike | None,
-    axis: Axis,
-    keepdims: bool,
-    axis_name: AxisName,
-) -> tuple[Array, tuple[Array, ...]]:
-    x, _, axes = _kept(x, where, axis)
-    eps = as_scalar("eps", eps, x.dtype)
-    parts = soft_parts(*vary_alike(x, nan_unless(eps > 0, eps)), axes)
-    return eps, _gathered(parts, axes, keepdims, axis_name)
+def _as_eps(eps: ArrayLike, x: Array) -> Array:
+    eps = as_scalar("eps", eps, as_float("x", x).dtype)
+    return nan_unless(eps > 0, eps)

@@ -1,43 +1,23 @@
 """The pairs of a labelled batch, and their distances, on one device or spread over several."""
 
 import functools
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Integer
+from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_float, as_mask
-from jaxmask._core.distances import distances
-from jaxmask._core.metrics import Metric
-from jaxmask._core.precision import nan_unless
-from jaxmask._core.sharding import AxisName
+from jaxmask._core.pairs import Pairs
+from jaxmask._core.precision import nan_unless, unfolded
+from jaxmask._core.sharding import AxisName, pmax
+from jaxmask._core.stand_ins import with_stand_ins
 from jaxmask._losses.labels import as_labels
-
-
-class Pairs(NamedTuple):
-    """A matrix of pairs: a row for each anchor on this device, a column for each sample on any."""
-
-    labels: Integer[Array, " samples"]
-    kept: Bool[Array, " samples"]
-    anchors: Integer[Array, " anchors"]
-
-    def valid(self) -> Bool[Array, "anchors samples"]:
-        distinct = self.anchors[:, None] != lax.iota(jnp.int32, len(self.labels))[None]
-        return self.kept[self.anchors, None] & self.kept[None] & distinct
-
-    def positive(self) -> Bool[Array, "anchors samples"]:
-        return self.valid() & self._same_label()
-
-    def negative(self) -> Bool[Array, "anchors samples"]:
-        return self.valid() & ~self._same_label()
-
-    def _same_label(self) -> Array:
-        return self.labels[self.anchors, None] == self.labels[None]
+from jaxmask._ops.distances import Metric, distances
+from jaxmask._ops.reduce import SHRINK
 
 
 def pairs_of(labels: ArrayLike, where: ArrayLike | None, axis_name: AxisName) -> Pairs:
-    labels = as_labels(labels)
+    labels = unfolded(as_labels(labels))
     if labels.ndim != 1:
         raise ValueError(
             f"`labels` must be a vector, got shape {labels.shape}. Flatten it to make one batch, "
@@ -55,10 +35,10 @@ def pairs_of(labels: ArrayLike, where: ArrayLike | None, axis_name: AxisName) ->
 
 def pair_distances(
     embeddings: ArrayLike, pairs: Pairs, metric: Metric, axis_name: AxisName, *, symmetric: bool
-) -> Float[Array, "anchors samples"]:
+) -> tuple[Float[Array, "anchors samples"], Array]:
     """The distance of each valid pair, and 0 for the rest; all NaN if an embedding is not finite.
 
-    `symmetric` promises that the loss treats `(i, j)` and `(j, i)` alike.
+    Also the largest coordinate. `symmetric` promises that `(i, j)` and `(j, i)` count alike.
     """
     own = as_float("embeddings", embeddings)
     if own.ndim != 2 or len(own) != len(pairs.anchors):
@@ -68,16 +48,17 @@ def pair_distances(
             "`jax.vmap` for several batches."
         )
     everyone = own if axis_name is None else lax.all_gather(own, axis_name, tiled=True)
-    everyone = _without_padding(everyone, pairs.kept)
+    everyone = unfolded(with_stand_ins(everyone, pairs.kept))
     if axis_name is None:
         result = distances(everyone, None, metric, needed=pairs.valid(), symmetric=symmetric)
     else:
         result = distances(everyone[pairs.anchors], everyone, metric, needed=pairs.valid())
-    return nan_unless(jnp.isfinite(everyone).all(), result)
+    sizes = jnp.where(jnp.isnan(everyone), jnp.inf, jnp.abs(everyone))
+    largest = pmax(sizes.max(initial=0), axis_name)
+    return nan_unless(largest < jnp.inf, result), largest
 
 
-def _without_padding(embeddings: Array, kept: Array) -> Array:
-    """Masked rows move to the mean of the others, where they cost the distances no accuracy."""
-    share = kept.astype(embeddings.dtype) / jnp.maximum(kept.sum(dtype=embeddings.dtype), 1)
-    mean = jnp.sum(share[:, None] * jnp.where(kept[:, None], embeddings, 0), 0, keepdims=True)
-    return jnp.where(kept[:, None], embeddings, lax.stop_gradient(mean))
+def shrink_for(*sizes: Array) -> Array:
+    """What to multiply hinges by before they are summed, given the coordinates and margins."""
+    largest = functools.reduce(jnp.maximum, map(jnp.abs, sizes))
+    return jnp.where(largest > 2**28, SHRINK, 1).astype(largest.dtype)

@@ -1,24 +1,58 @@
 """Softmax cross-entropy over the tokens that count."""
 
-from typing import Any
+from __future__ import annotations
 
-import jax
+from typing import Literal, Unpack, overload
+
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmask._core.checks import ArrayLike, Axis, as_axes, as_float, as_int, as_mask, as_scalar
-from jaxmask._core.entry import jitted
-from jaxmask._core.exponential import exp_of_nonpositive
+from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
 from jaxmask._core.precision import nan_unless
-from jaxmask._core.sharding import AxisName, by_platform, vary_alike
+from jaxmask._core.sharding import AxisName
+from jaxmask._losses.averaging import AveragingOptions, MeanAndCount
 from jaxmask._losses.labels import as_labels
 from jaxmask._losses.means import masked_mean
-
-# Rows of fewer classes vectorise too poorly to be worth writing out.
-_WIDE_ROW = 32
+from jaxmask._losses.token_losses import token_losses
 
 
-@jitted("ignore_index", "reduce_axis", "axis_name", "return_count")
+class _Options(AveragingOptions, total=False):
+    where: ArrayLike | None
+    weights: ArrayLike | None
+    ignore_index: int | None
+    label_smoothing: ArrayLike
+    reduce_axis: Axis
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_count: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Array: ...
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_count: Literal[True],
+    **options: Unpack[_Options],
+) -> MeanAndCount: ...
+@overload
+def cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, return_count: bool, **options: Unpack[_Options]
+) -> Array | MeanAndCount: ...
+@jitted(
+    "ignore_index",
+    "reduce_axis",
+    "axis_name",
+    "return_count",
+    labels=labels_from_host,
+    where=mask_from_host,
+)
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -31,7 +65,7 @@ def cross_entropy(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Any:
+) -> Array | MeanAndCount:
     """The mean of `-log softmax(logits)[label]` over the kept tokens.
 
     With smoothing `s`, a token's loss is `-(1 - s) * log p[label] - s * mean(log p)`. A logit of
@@ -43,7 +77,8 @@ def cross_entropy(
         where: True for the tokens to keep. It has the rank of `labels`, and axes of size 1
             broadcast.
         weights: One weight per token, shaped like `where`. For class weights, pass
-            `class_weights[labels]`.
+            `jnp.take(class_weights, labels, mode="clip")`. Weights are relative within each mean,
+            so with `reduce_axis=()` they cancel.
         ignore_index: Tokens with this label are not kept. `None` ignores none.
         label_smoothing: The share of the target that is spread over all classes, from 0 to 1.
         reduce_axis: The axes of `labels` to average over; all of them by default.
@@ -73,7 +108,7 @@ def cross_entropy(
     in_range = (labels >= 0) & (labels < logits.shape[-1])
     valid = ~kept | (in_range & (smoothing >= 0) & (smoothing <= 1))
     targets = jnp.where(in_range, labels, 0).astype(jnp.int32)
-    losses = _token_losses(*vary_alike(logits, smoothing, targets, kept))
+    losses = token_losses(logits, smoothing, targets, kept)
     return masked_mean(
         nan_unless(valid, losses),
         kept,
@@ -95,71 +130,3 @@ def _kept_tokens(labels: Array, where: ArrayLike | None, ignore_index: int | Non
     if not limits.min <= as_int("ignore_index", ignore_index) <= limits.max:
         return kept
     return kept & (labels != labels.dtype.type(ignore_index))
-
-
-@jax.custom_vjp
-def _token_losses(logits: Array, smoothing: Array, targets: Array, kept: Array) -> Array:
-    """Each token's loss. The backward pass keeps the logits, and not the probabilities."""
-    return _forward(logits, smoothing, targets, kept, for_backward=False)[0]
-
-
-def _forward(
-    logits: Array, smoothing: Array, targets: Array, kept: Array, for_backward: bool = True
-) -> tuple[Array, Any]:
-    scores = _scores(logits, kept)
-    # The peak stays apart from the log of the sum: added to it, a large one would round it away.
-    peak = lax.stop_gradient(scores).max(-1)
-    mean_gap = jnp.where(kept, (peak[..., None] - scores).mean(-1), 0)
-    peak = jnp.where(kept, peak, 0)
-
-    def fused(scores: Array) -> Array:
-        return jnp.exp(scores - peak[..., None]).sum(-1)
-
-    def shared(scores: Array) -> Array:
-        # A CPU is bound by the exponentials. Spelt as in the backward pass, they are computed once
-        # when the two passes are compiled together, in the buffer that becomes the gradient.
-        return exp_of_nonpositive(scores - peak[..., None]).sum(-1)
-
-    sharing = for_backward and scores.shape[-1] >= _WIDE_ROW
-    partition = by_platform(scores, cpu=shared if sharing else fused, default=fused)
-    partition = jnp.where(kept, partition, 1)
-    at_target = jnp.take_along_axis(scores, targets[..., None], -1, mode="clip")[..., 0]
-    target_gap = jnp.where(kept, peak - at_target, 0)
-    losses = jnp.log(partition) + _share(1 - smoothing, target_gap) + _share(smoothing, mean_gap)
-    per_smoothing = _finite(mean_gap) - _finite(target_gap)
-    return losses, (logits, smoothing, targets, kept, peak, partition, per_smoothing)
-
-
-def _backward(saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
-    logits, smoothing, targets, kept, peak, partition, per_smoothing = saved
-    exponentials = exp_of_nonpositive(_scores(logits, kept) - peak[..., None])
-    probabilities = exponentials * (1 / partition)[..., None]
-    is_target = lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
-    wanted = jnp.where(is_target, 1 - smoothing, 0) + smoothing / logits.shape[-1]
-    of_logits = jnp.where(kept[..., None], cotangent[..., None] * (probabilities - wanted), 0)
-    return of_logits.astype(logits.dtype), jnp.sum(cotangent * per_smoothing), None, None
-
-
-_token_losses.defvjp(_forward, _backward)
-
-
-def _scores(logits: Array, kept: Array) -> Array:
-    """The logits, with the masked ones kept out of second derivatives. A fill would cost a pass."""
-    return as_float("logits", jnp.where(kept[..., None], logits, lax.stop_gradient(logits)))
-
-
-@jax.custom_jvp
-def _share(share: Array, gap: Array) -> Array:
-    """`share * gap`, but 0 for no share of the infinite gap to a class that is ruled out."""
-    return jnp.where(share == 0, 0, share * gap)
-
-
-# The `where` alone would lose the slope at a share of 0.
-_share.defjvps(
-    lambda tangent, _, share, gap: tangent * _finite(gap),
-    lambda tangent, _, share, gap: share * tangent,
-)
-
-
-def _finite(gap: Array) -> Array:
-    return jnp.where(jnp.isinf(gap), 0, gap)

@@ -1,21 +1,48 @@
 """The triplet loss over all triplets of a batch, in memory that grows only with the pairs."""
 
-from typing import Any
+from __future__ import annotations
 
-import jax
+from typing import Literal, Unpack, overload
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.entry import jitted
-from jaxmask._core.metrics import Metric
-from jaxmask._core.sharding import AxisName, psum, vary_alike
-from jaxmask._losses.counting import tallies
-from jaxmask._losses.means import mean_of
-from jaxmask._losses.pairs import Pairs, pair_distances, pairs_of
+from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
+from jaxmask._core.sharding import AxisName, psum
+from jaxmask._losses.averaging import AveragingOptions, MeanAndCount, mean_of
+from jaxmask._losses.pairs import pair_distances, pairs_of, shrink_for
+from jaxmask._ops.distances import Metric
+from jaxmask._ops.triplets import total_and_active
 
 
-@jitted("metric", "axis_name", "return_count")
+class _Options(AveragingOptions, total=False):
+    margin: ArrayLike
+    metric: Metric
+    where: ArrayLike | None
+
+
+@overload
+def triplet_loss(
+    embeddings: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_count: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Array: ...
+@overload
+def triplet_loss(
+    embeddings: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_count: Literal[True],
+    **options: Unpack[_Options],
+) -> MeanAndCount: ...
+@overload
+def triplet_loss(
+    embeddings: ArrayLike, labels: ArrayLike, *, return_count: bool, **options: Unpack[_Options]
+) -> Array | MeanAndCount: ...
+@jitted("metric", "axis_name", "return_count", labels=labels_from_host, where=mask_from_host)
 def triplet_loss(
     embeddings: ArrayLike,
     labels: ArrayLike,
@@ -26,7 +53,7 @@ def triplet_loss(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Any:
+) -> Array | MeanAndCount:
     """The nonzero mean of `max(d(a, p) - d(a, n) + margin, 0)` over all valid triplets.
 
     A triplet is valid if `p` is another sample with the label of `a`, and `n` has a different one.
@@ -51,15 +78,17 @@ def triplet_loss(
         1.5 1.0
     """
     pairs = pairs_of(labels, where, axis_name)
-    distances = pair_distances(embeddings, pairs, metric, axis_name, symmetric=False)
+    distances, largest = pair_distances(embeddings, pairs, metric, axis_name, symmetric=False)
     margin = as_scalar("margin", margin, distances.dtype)
-    total, active = psum(_total_and_active(*vary_alike(distances, margin, pairs)), axis_name)
+    shrink = shrink_for(largest, margin)
+    total, active = psum(total_and_active(distances, margin, pairs, shrink), axis_name)
     # A NaN compares as inactive, and must not pass for a batch with nothing left to learn.
     active = jnp.where(jnp.isnan(total), lax.stop_gradient(total), active)
-    return mean_of(total, active, empty=empty, return_count=return_count)
+    loss = mean_of(total, active * shrink, empty=empty)
+    return (loss, active) if return_count else loss
 
 
-@jitted("axis_name")
+@jitted("axis_name", labels=labels_from_host, where=mask_from_host)
 def count_triplets(
     labels: ArrayLike, *, where: ArrayLike | None = None, axis_name: AxisName = None
 ) -> Array:
@@ -84,31 +113,3 @@ def count_triplets(
     size = jnp.minimum(stop, samples) - start
     per_anchor = (size - 1).astype(jnp.float32) * (samples - size).astype(jnp.float32)
     return psum(jnp.where(kept[anchors], per_anchor, 0).sum(), axis_name)
-
-
-@jax.custom_vjp
-def _total_and_active(distances: Array, margin: Array, pairs: Pairs) -> tuple[Array, Array]:
-    """The sum of the hinges, and how many are active.
-
-    The sum is linear in the distances, with each pair's tally as its coefficient. So the tallies
-    are the gradient, and neither pass needs the triplets themselves.
-    """
-    return _forward(distances, margin, pairs)[0]
-
-
-def _forward(distances: Array, margin: Array, pairs: Pairs) -> tuple[Any, Any]:
-    tally = tallies(distances, margin, pairs)
-    # A row's tallies add up to zero, so its distances may be measured from any origin. From its
-    # farthest active positive, no term is much larger than a hinge, and little cancels.
-    origin = lax.stop_gradient(jnp.where(tally > 0, distances, 0)).max(1, initial=0, keepdims=True)
-    differences = jnp.sum(tally * (distances - origin))
-    active = jnp.abs(tally).sum() / 2
-    return (differences + margin * active, active), (tally, active)
-
-
-def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array, None]:
-    tally, active = saved
-    return cotangents[0] * tally, cotangents[0] * active, None
-
-
-_total_and_active.defvjp(_forward, _backward)

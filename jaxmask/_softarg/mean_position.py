@@ -6,98 +6,59 @@ result, and measures costs and positions from the best bin.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmask._core.exponential import UNDERFLOW, exp_of_nonpositive
-from jaxmask._softarg.bins import Bins, Cut, index_along
-from jaxmask._softarg.reductions import Arrays, lowest, totals
+from jaxmask._core.derivatives import custom_vjp
+from jaxmask._ops.reduce import lowest, sums
+from jaxmask._ops.softmax import exp_of_nonpositive, log_weights, softmax
+from jaxmask._softarg.bins import Bins, index_along
 
+Arrays = tuple[Array, ...]
 # One array per axis. None stands for 0, 1, ...
 Positions = tuple[Array | None, ...]
-# The values, the temperature, the positions and the mask.
-_Inputs = tuple[Array, Array, Positions, Array | None]
-
-
-class _Summary(NamedTuple):
-    """Per result: the best bin's cost and position, the total weight, and the mean's offset."""
-
-    cut: Cut
-    best: Array
-    anchors: Arrays
-    total: Array
-    shifts: Arrays
-
-
-def _value(
-    bins: Bins, values: Array, temperature: Array, positions: Positions, where: Array | None
-) -> tuple[Arrays, Array]:
-    """The mean along each axis, and whether no bin took part. All have the rank of `values`."""
-    return _forward(bins, values, temperature, positions, where)[0]
 
 
 def _forward(
     bins: Bins, values: Array, temperature: Array, positions: Positions, where: Array | None
-) -> tuple[tuple[Arrays, Array], tuple[_Inputs, _Summary]]:
+) -> tuple[tuple[Arrays, Array], Any]:
+    """The mean along each axis, and whether no bin took part. All have the rank of `values`."""
     cut = bins.cut(values, where)
     costs = bins.costs(values, where, cut)
     places = _places(bins, costs, positions)
-    best, *anchors = lowest(costs, places, bins.axes, break_ties=False)
-    best = jnp.where(best == jnp.inf, 0, best)
-
-    weights = exp_of_nonpositive(_exponents(costs, best, temperature))
-    moments = (weights * (place - anchor) for place, anchor in zip(places, anchors, strict=True))
-    total, *moments = totals((weights, *moments), bins.axes)
-    is_empty = total == 0
-    total = jnp.where(is_empty, 1, total)
-    shifts = tuple(moment / total for moment in moments)
-
-    means = tuple(map(jnp.add, anchors, shifts))
-    summary = _Summary(cut, best, tuple(anchors), total, shifts)
-    return (means, is_empty), ((values, temperature, positions, where), summary)
+    best, *origins = lowest(costs, places, bins.axes, break_ties=False)
+    offsets = map(jnp.subtract, places, origins)
+    summary = softmax(-costs, bins.axes, *offsets, peak=-best, temperature=temperature)
+    means = tuple(map(jnp.add, origins, summary.means))
+    return (means, summary.is_empty), (values, temperature, positions, where, cut, origins, summary)
 
 
-def _backward(
-    bins: Bins, saved: tuple[_Inputs, _Summary], cotangents: tuple[Arrays, Array]
-) -> _Inputs:
-    (values, temperature, positions, where), (cut, best, anchors, total, shifts) = saved
+def _backward(bins: Bins, saved: Any, cotangents: tuple[Arrays, Array]) -> tuple[Any, ...]:
+    values, temperature, positions, where, cut, origins, summary = saved
     costs = bins.costs(values, where, cut)
-    exponents = _exponents(costs, best, temperature)
+    exponents = log_weights(-costs, summary.peak, temperature)
     weights = exp_of_nonpositive(exponents)
-    pulls = [cotangent / total for cotangent in cotangents[0]]
+    per_weight = [cotangent / summary.total for cotangent in cotangents[0]]
 
-    # g * P * (mean - position) / temperature
-    levers = (
-        pull / temperature * (shift - (place - anchor))
-        for pull, shift, place, anchor in zip(
-            pulls, shifts, _places(bins, costs, positions), anchors, strict=True
-        )
-    )
-    d_costs = weights * functools.reduce(jnp.add, levers)
-    (d_temperature,) = totals((d_costs * exponents,), bins.axes)
+    # cotangent * probability * (mean - position) / temperature, summed over the axes
+    by_axis = zip(per_weight, summary.means, _places(bins, costs, positions), origins, strict=True)
+    slopes = (g / temperature * (mean - (place - origin)) for g, mean, place, origin in by_axis)
+    grad_costs = weights * functools.reduce(jnp.add, slopes)
+    (grad_temperature,) = sums([grad_costs * exponents], bins.axes, costly=True)
     return (
-        (-d_costs if bins.maximise else d_costs).astype(values.dtype),
-        _sum_like(d_temperature, temperature),
+        (-grad_costs if bins.maximise else grad_costs).astype(values.dtype),
+        _sum_like(grad_temperature, temperature),
         tuple(
-            None if given is None else _sum_like(weights * pull, given)
-            for given, pull in zip(positions, pulls, strict=True)
+            None if given is None else _sum_like(weights * g, given)
+            for given, g in zip(positions, per_weight, strict=True)
         ),
         None,
     )
 
 
-mean_position = jax.custom_vjp(_value, nondiff_argnums=(0,))
-mean_position.defvjp(_forward, _backward)
-
-
-def _exponents(costs: Array, best: Array, temperature: Array) -> Array:
-    """The logarithm of each weight, kept finite so that a masked bin's derivatives are zero."""
-    floor = lax.stop_gradient(UNDERFLOW * temperature)
-    gaps = best - costs
-    return jnp.where(gaps < floor, floor, gaps) * (1 / temperature)
+mean_position = custom_vjp(_forward, _backward, static=1)
 
 
 def _places(bins: Bins, costs: Array, positions: Positions) -> Arrays:

@@ -1,5 +1,7 @@
 """`soft_argmin` and `soft_argmax`: their arguments, checked and brought into one form."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +19,8 @@ from jaxmask._core.checks import (
     as_scalar,
     check_broadcasts,
 )
-from jaxmask._core.entry import from_host, jitted
+from jaxmask._core.entry import from_host, jitted, mask_from_host
 from jaxmask._core.precision import nan_unless
-from jaxmask._core.sharding import vary_alike
 from jaxmask._softarg.bins import Bins
 from jaxmask._softarg.mean_position import Positions, mean_position
 
@@ -33,7 +34,7 @@ def _each_from_host(name: str, value: Any) -> Any:
     return from_host(name, value)
 
 
-@jitted("axis", "window", "top_k", positions=_each_from_host)
+@jitted("axis", "window", "top_k", positions=_each_from_host, where=mask_from_host)
 def soft_argmin(
     costs: ArrayLike,
     *,
@@ -71,10 +72,11 @@ def soft_argmin(
         >>> print(jm.soft_argmin(costs, temperature=0.1, window=1))
         0.0
     """
-    return _locate("costs", costs, axis, temperature, positions, where, window, top_k, empty)
+    bins = _as_bins(costs, axis, window, top_k, maximise=False)
+    return _locate("costs", costs, bins, axis, temperature, positions, where, empty)
 
 
-@jitted("axis", "window", "top_k", positions=_each_from_host)
+@jitted("axis", "window", "top_k", positions=_each_from_host, where=mask_from_host)
 def soft_argmax(
     scores: ArrayLike,
     *,
@@ -89,6 +91,7 @@ def soft_argmax(
     """A differentiable argmax: `sum(positions * softmax(scores / temperature))` along `axis`.
 
     It is `soft_argmin(-scores)` and takes the same options. A score of `-inf` masks a bin.
+    Scores are logits: of a heat map between 0 and 1, pass the logarithm.
 
     Examples:
         >>> heat_map = jnp.array([[0.0, 0.0, 0.0], [0.0, 1.0, 2.0]])
@@ -96,37 +99,43 @@ def soft_argmax(
         >>> print(f"{row:.4f} {column:.4f}")
         0.7873 1.4529
     """
-    return _locate("scores", scores, axis, temperature, positions, where, window, top_k, empty)
+    bins = _as_bins(scores, axis, window, top_k, maximise=True)
+    return _locate("scores", scores, bins, axis, temperature, positions, where, empty)
+
+
+def _as_bins(
+    values: ArrayLike, axis: Axis, window: int | None, top_k: int | None, *, maximise: bool
+) -> Bins:
+    axes = as_axes("axis", axis, jnp.ndim(values))
+    if not axes:
+        raise ValueError(f"`axis={axis}` names no axis. Name the axis of the bins.")
+    return Bins(
+        axes=axes,
+        maximise=maximise,
+        window=None if window is None else as_int("window", window, minimum=0),
+        top_k=None if top_k is None else as_int("top_k", top_k, minimum=1),
+    )
 
 
 def _locate(
     name: str,
     values: ArrayLike,
+    bins: Bins,
     axis: Axis,
     temperature: ArrayLike,
     positions: PositionsLike,
     where: ArrayLike | None,
-    window: int | None,
-    top_k: int | None,
     empty: ArrayLike,
 ) -> Array:
     values, working = jnp.asarray(values), as_float(name, values)
     # Half precision is widened inside the rule, so that the backward pass keeps no wide copy.
     if not jnp.issubdtype(values.dtype, jnp.floating):
         values = working
-    bins = Bins(
-        axes=as_axes("axis", axis, values.ndim),
-        maximise=name == "scores",
-        window=None if window is None else as_int("window", window, minimum=0),
-        top_k=None if top_k is None else as_int("top_k", top_k, minimum=1),
-    )
-    if not bins.axes:
-        raise ValueError(f"`axis={axis}` names no axis of `{name}`. Name the axis of the bins.")
     joint = axis is None or isinstance(axis, Sequence)
     temperature = _as_temperature(temperature, working, bins.axes)
     places = _as_positions(positions, working, bins.axes, joint)
     mask = as_mask("where", where, values.shape)
-    means, is_empty = mean_position(bins, *vary_alike(values, temperature, places, mask))
+    means, is_empty = mean_position(bins, values, temperature, places, mask)
     empty = as_scalar("empty", empty, working.dtype)
     coordinates = [
         nan_unless(temperature > 0, jnp.where(is_empty, empty, mean)).squeeze(bins.axes)

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import jax
 import numpy as np
-from jax.core import Tracer
 
 from jaxmask._core.checks import as_int
+from jaxmask._core.primitives import is_traced
 
 
 def concrete(name: str, value: Any) -> np.ndarray:
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+    if is_traced(value):
         raise TypeError(
             f"`{name}` decides the shapes of arrays, so it cannot be traced. Make this call "
             "outside `jax.jit`, `jax.vmap` and `jax.grad`, and pass its result in."

@@ -1,5 +1,7 @@
 """The block-sparse matrix: a pytree of its stored blocks."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
@@ -14,11 +16,10 @@ from jax.typing import DTypeLike
 
 from jaxmask._core.checks import ArrayLike
 from jaxmask._core.entry import from_host, jitted
+from jaxmask._ops.block_matmul import product
+from jaxmask._ops.block_matmul.tiling import Blocks
 from jaxmask._sparse import scipy_io, storage
 from jaxmask._sparse.pattern import BlockPattern, Shape
-from jaxmask._sparse.product import product
-from jaxmask._sparse.storage import Blocks
-from jaxmask._sparse.tiling import tile
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -54,9 +55,7 @@ class BlockSparse:
         storage.check_blocks(self.blocks, pattern)
 
     @classmethod
-    def init(
-        cls, key: Array, pattern: BlockPattern, dtype: DTypeLike = jnp.float32
-    ) -> "BlockSparse":
+    def init(cls, key: Array, pattern: BlockPattern, dtype: DTypeLike = jnp.float32) -> BlockSparse:
         """Normal weights for `x @ w`, with variance 1 / (the inputs that reach that output)."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"`dtype` must be a float type, got {jnp.dtype(dtype)}.")
@@ -68,12 +67,12 @@ class BlockSparse:
         return _scaled_by_fan_in(noise, pattern, jnp.dtype(dtype))
 
     @classmethod
-    def from_dense(cls, dense: ArrayLike, pattern: BlockPattern) -> "BlockSparse":
+    def from_dense(cls, dense: ArrayLike, pattern: BlockPattern) -> BlockSparse:
         """The entries of `dense` that lie in the pattern. The others are dropped, even NaN."""
         return _from_dense(dense, pattern)
 
     @classmethod
-    def from_scipy(cls, matrix: Any, block_shape: Shape | int) -> "BlockSparse":
+    def from_scipy(cls, matrix: Any, block_shape: Shape | int) -> BlockSparse:
         """Every block in which a SciPy sparse matrix stores an entry, an explicit zero included."""
         return cls(*scipy_io.read(matrix, block_shape))
 
@@ -87,7 +86,7 @@ class BlockSparse:
         return _to_dense(self)
 
     @property
-    def T(self) -> "BlockSparse":
+    def T(self) -> BlockSparse:
         """The transposed matrix."""
         return _transpose(self)
 
@@ -126,7 +125,7 @@ class BlockSparse:
         return list(zip(keys, self.blocks, strict=True)), self.pattern
 
     @classmethod
-    def tree_unflatten(cls, pattern: BlockPattern, blocks: Sequence[Any]) -> "BlockSparse":
+    def tree_unflatten(cls, pattern: BlockPattern, blocks: Sequence[Any]) -> BlockSparse:
         """No checks here: a pytree must be able to hold anything."""
         matrix = object.__new__(cls)
         matrix.blocks, matrix.pattern = tuple(blocks), pattern
@@ -134,6 +133,13 @@ class BlockSparse:
 
 
 def is_sparse(node: Any) -> bool:
+    """Whether `node` is a sparse matrix. As `is_leaf`, it keeps `jax.tree.map` from entering one.
+
+    Examples:
+        >>> params = {"b": jnp.ones(2), "w": jm.prune(jnp.eye(2), 1, 0.5)}
+        >>> jax.tree.map(jm.is_sparse, params, is_leaf=jm.is_sparse)
+        {'b': False, 'w': True}
+    """
     return isinstance(node, BlockSparse)
 
 
@@ -187,8 +193,8 @@ def sparse_matmul(
     dtype = jnp.result_type(x, *w.blocks)
     x, blocks = x.astype(dtype), tuple(leaf.astype(dtype) for leaf in w.blocks)
     if on_left and x.ndim > 1:
-        return product(x.mT, blocks, w.pattern, on_left, precision).mT
-    return product(x, blocks, w.pattern, on_left, precision)
+        return product(x.mT, blocks, storage.layout(w.pattern), on_left, precision).mT
+    return product(x, blocks, storage.layout(w.pattern), on_left, precision)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -221,8 +227,7 @@ def _from_dense(dense: ArrayLike, pattern: BlockPattern) -> BlockSparse:
 @jitted(w=_as_operand)
 def _to_dense(w: BlockSparse) -> Array:
     storage.check_blocks(w.blocks, w.pattern)
-    tiling = tile(w.pattern, compact=True)
-    return tiling.across.collect(tiling.down.collect(tiling.assemble(tiling.tiles(w.blocks))), 1)
+    return storage.layout(w.pattern).dense(w.blocks)
 
 
 @jitted(w=_as_operand)

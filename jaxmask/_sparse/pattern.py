@@ -1,5 +1,7 @@
 """Which blocks of a matrix are stored."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -54,7 +56,7 @@ class BlockPattern:
     @classmethod
     def from_block_mask(
         cls, block_mask: ArrayLike, block_shape: Shape | int, *, shape: Shape | None = None
-    ) -> "BlockPattern":
+    ) -> BlockPattern:
         """Equal blocks, stored where `block_mask` is true.
 
         Args:
@@ -71,7 +73,7 @@ class BlockPattern:
     @classmethod
     def from_sizes(
         cls, block_mask: ArrayLike, row_sizes: Sequence[int], col_sizes: Sequence[int]
-    ) -> "BlockPattern":
+    ) -> BlockPattern:
         """Block rows of the given heights and block columns of the given widths."""
         mask = _as_block_mask(block_mask)
         heights, widths = as_sizes("row_sizes", row_sizes), as_sizes("col_sizes", col_sizes)
@@ -83,7 +85,7 @@ class BlockPattern:
         return cls(heights, widths, *np.nonzero(mask))
 
     @classmethod
-    def subdiagonal(cls, rows: int, cols: int) -> "BlockPattern":
+    def subdiagonal(cls, rows: int, cols: int) -> BlockPattern:
         """A square of side `rows + cols`, zero but for a `rows × cols` block at its lower left."""
         sizes = as_int("cols", cols, minimum=1), as_int("rows", rows, minimum=1)
         return cls.from_sizes([[False, False], [True, False]], sizes, sizes)
@@ -91,7 +93,7 @@ class BlockPattern:
     @classmethod
     def banded(
         cls, shape: Shape, block_shape: Shape | int, *, lower: int = 0, upper: int = 0
-    ) -> "BlockPattern":
+    ) -> BlockPattern:
         """The diagonal of blocks, with `lower` more diagonals below it and `upper` above."""
         heights, widths = regular_grid(shape, block_shape)
         below = min(as_int("lower", lower, minimum=0), len(heights))
@@ -104,7 +106,7 @@ class BlockPattern:
     @classmethod
     def random(
         cls, key: jax.Array, shape: Shape, block_shape: Shape | int, density: float
-    ) -> "BlockPattern":
+    ) -> BlockPattern:
         """`round(density * blocks)` random blocks, at least one in every block row and column."""
         heights, widths = regular_grid(shape, block_shape)
         rows, cols = len(heights), len(widths)
@@ -135,7 +137,7 @@ class BlockPattern:
         }
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "BlockPattern":
+    def from_dict(cls, data: Mapping[str, Any]) -> BlockPattern:
         """The pattern that `to_dict` described."""
         fields = "version", "row_sizes", "col_sizes", "block_rows", "block_cols"
         if not isinstance(data, Mapping) or data.get("version") != FORMAT_VERSION:
@@ -189,7 +191,7 @@ class BlockPattern:
         return np.where(np.isin(wanted, stored), np.searchsorted(stored, wanted), -1)
 
     @cached_property
-    def T(self) -> "BlockPattern":
+    def T(self) -> BlockPattern:
         """The pattern of the transposed matrix."""
         return BlockPattern(self.col_sizes, self.row_sizes, self.block_cols, self.block_rows)
 

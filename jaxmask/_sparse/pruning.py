@@ -1,18 +1,21 @@
 """Changing a pattern during training: the weights first, then the optimizer's moments."""
 
+from __future__ import annotations
+
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import keystr
 
 from jaxmask._core.checks import ArrayLike
+from jaxmask._core.optimizers import differentiated
 from jaxmask._sparse.host import blocks_at, concrete
 from jaxmask._sparse.matrix import BlockSparse, is_sparse
+from jaxmask._sparse.moving import is_matrix_or_placeholder, move, sharded_like
 from jaxmask._sparse.pattern import BlockPattern, Shape, regular_grid
-from jaxmask._sparse.storage import Stack, stacks
-from jaxmask._sparse.tiling import take
+from jaxmask._sparse.storage import stacks
 
 State = TypeVar("State")
 
@@ -48,7 +51,8 @@ def prune(
         squares[old.find(stack.rows, stack.cols)] = np.einsum("nij,nij->n", sizes, sizes)
     kept = np.argsort(-np.where(np.isnan(squares), np.inf, squares), kind="stable")[:count]
     new = BlockPattern(old.row_sizes, old.col_sizes, old.block_rows[kept], old.block_cols[kept])
-    return _move("weights", w, new)
+    moved = move("weights", w, new)
+    return sharded_like(weights, moved) if isinstance(weights, jax.Array | BlockSparse) else moved
 
 
 def _in_blocks(weights: Any, block_shape: Shape | int | None) -> BlockSparse:
@@ -69,7 +73,9 @@ def _in_blocks(weights: Any, block_shape: Shape | int | None) -> BlockSparse:
     return BlockSparse.from_dense(dense, BlockPattern.from_sizes(every_block, heights, widths))
 
 
-def repattern(opt_state: State, params: Any) -> State:
+def repattern(
+    opt_state: State, params: Any, *, optimizer: optax.GradientTransformation | None = None
+) -> State:
     """Move each of an optimizer's moments to the pattern that its parameter now has.
 
     Kept blocks keep their moments, and new ones start at zero. A parameter may also have gone from
@@ -78,6 +84,8 @@ def repattern(opt_state: State, params: Any) -> State:
     Args:
         opt_state: The state from before the patterns changed.
         params: The parameters now. A moment finds its own by its position in this tree.
+        optimizer: Needed only where a matrix has become sparse, and `optax.masked` or
+            `optax.multi_transform` hides it by a function of the parameters.
 
     Examples:
         >>> import optax
@@ -87,63 +95,48 @@ def repattern(opt_state: State, params: Any) -> State:
         >>> jm.repattern(state, params)[0].mu
         {'w': BlockSparse(float32, BlockPattern(2×2, 2 of 2×2 blocks))}
     """
-    by_path: dict[Any, Any] = dict(jax.tree.leaves_with_path(params, is_leaf=is_sparse))
+    leaves = jax.tree.leaves_with_path(differentiated(params), is_leaf=is_sparse)
+    by_path: dict[Any, Any] = dict(leaves)
+    hidden_whole = _hidden_whole(opt_state)
 
     def follow(path: tuple[Any, ...], moment: Any) -> Any:
         # A state holds copies of the parameters' tree, so a moment's path ends with its owner's.
         owner = next((path[at:] for at in range(len(path) + 1) if path[at:] in by_path), None)
         param: Any = by_path.get(owner)
-        name = f"opt_state{keystr(path)}"
-        if not is_sparse(moment):
-            # With one bare parameter every path matches, a step count's too.
-            if is_sparse(param) and (owner or np.shape(moment) == np.shape(param)):
-                return _sparsify(name, moment, param)
-            return moment
-        if owner is None or np.shape(param) != moment.shape:
-            raise ValueError(
-                f"`{name}` is {moment}, but `params` has no matrix of that shape in that position. "
-                "Pass the same tree as the optimizer's `init` got, with only the patterns changed."
-            )
-        return _move(name, moment, param.pattern) if is_sparse(param) else moment.todense()
+        name, pattern = f"opt_state{keystr(path)}", param.pattern if is_sparse(param) else None
+        if is_sparse(moment):
+            if owner is None or np.shape(param)[-2:] != moment.shape:
+                raise ValueError(
+                    f"`{name}` is {moment}, but `params` has no matrix of that shape in that "
+                    "position. Pass the same tree as the optimizer's `init` got, with only the "
+                    "patterns changed."
+                )
+        elif isinstance(moment, optax.MaskedNode):
+            if any(path[: len(each)] == each for each in hidden_whole):
+                return moment
+        elif not owner and np.shape(moment)[-2:] != np.shape(param):
+            return moment  # with one bare parameter every path matches, a step count's too
+        return move(name, moment, pattern)
 
-    return jax.tree.map_with_path(follow, opt_state, is_leaf=is_sparse)
-
-
-def _sparsify(name: str, moment: Any, param: BlockSparse) -> BlockSparse:
-    if np.shape(moment) == param.shape:
-        return BlockSparse.from_dense(moment, param.pattern)
-    leaves = [_shared_statistic(name, moment) for _ in param.blocks]
-    return BlockSparse.tree_unflatten(param.pattern, leaves)
-
-
-def _move(name: str, w: BlockSparse, new: BlockPattern) -> BlockSparse:
-    old = w.pattern
-    if old == new:
-        return w
-    sources = list(zip(w.blocks, stacks(old), strict=True))
-    if np.shape(w.blocks[0])[-3:] != sources[0][1].shape:
-        by_shape = {stack.block_shape: leaf for leaf, stack in sources}
-        leaves = [by_shape.get(stack.block_shape, w.blocks[0]) for stack in stacks(new)]
-        return BlockSparse.tree_unflatten(new, [_shared_statistic(name, each) for each in leaves])
-    if (old.row_sizes, old.col_sizes) != (new.row_sizes, new.col_sizes):
-        return BlockSparse.from_dense(w.todense(), new)
-
-    def fill(target: Stack) -> Any:
-        for leaf, source in sources:
-            if source.block_shape == target.block_shape and len(source.rows):
-                among = BlockPattern(old.row_sizes, old.col_sizes, source.rows, source.cols)
-                return take(jnp.asarray(leaf), among.find(target.rows, target.cols), leaf.ndim - 3)
-        return jnp.zeros((*w.blocks[0].shape[:-3], *target.shape), w.dtype)
-
-    return BlockSparse.tree_unflatten(new, [fill(target) for target in stacks(new)])
+    moved = jax.tree.map_with_path(follow, opt_state, is_leaf=is_matrix_or_placeholder)
+    if optimizer is None:
+        return moved
+    structure = jax.tree.structure(jax.eval_shape(optimizer.init, params))
+    return structure.unflatten(jax.tree.leaves(moved))
 
 
-def _shared_statistic(name: str, leaf: Any) -> Any:
-    """What an optimizer keeps once per array, or its placeholder for nothing, fits any pattern."""
-    if np.size(leaf) > 1:
-        raise ValueError(
-            f"`{name}` holds an array of shape {np.shape(leaf)}, which is not one number per "
-            "weight, so it cannot follow the blocks. Use `optax.adafactor(factored=False)`, or "
-            "start again with `optimizer.init(params)`."
-        )
-    return jax.tree.map(jnp.copy, leaf)
+def _hidden_whole(opt_state: Any) -> list[tuple[Any, ...]]:
+    """The paths under which one placeholder stands for a whole hidden matrix, and not one per leaf.
+
+    That is so for a mask that was written out for dense parameters, and not for one that is made
+    leaf by leaf. The state does not say which it is, but `train_only` and Muon do the latter.
+    """
+
+    def holds(node: Any, kind: type) -> list[tuple[Any, Any]]:
+        found = jax.tree.leaves_with_path(node, is_leaf=lambda each: isinstance(each, kind))
+        return [(path, each) for path, each in found if isinstance(each, kind)]
+
+    partitions = holds(opt_state, optax.PartitionState)
+    muon = [path for path, each in partitions if holds(each, optax.contrib.MuonState)]
+    masked = (path for path, _ in holds(opt_state, optax.MaskedState))
+    return [path for path in masked if not any(path[: len(each)] == each for each in muon)]

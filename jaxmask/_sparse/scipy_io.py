@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxmask._ops.block_matmul.tiling import Blocks
 from jaxmask._sparse.host import concrete
 from jaxmask._sparse.pattern import BlockPattern, Shape, regular_grid
-from jaxmask._sparse.storage import Blocks, corners, stacks
+from jaxmask._sparse.storage import corners, stacks
 
 
 def read(matrix: Any, block_shape: Shape | int) -> tuple[list[np.ndarray], BlockPattern]:

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxmask._ops.block_matmul.tiling import Axis, Blocks, Layout, Tiling, starts
 from jaxmask._sparse.pattern import BlockPattern, Shape
-
-Blocks = tuple[Array, ...]
 
 
 class Stack(NamedTuple):
@@ -57,10 +56,6 @@ def corners(pattern: BlockPattern, stack: Stack) -> tuple[np.ndarray, np.ndarray
     return starts(pattern.row_sizes)[stack.rows], starts(pattern.col_sizes)[stack.cols]
 
 
-def starts(sizes: tuple[int, ...] | np.ndarray) -> np.ndarray:
-    return np.cumsum(sizes) - sizes
-
-
 def cut(dense: Array, pattern: BlockPattern) -> Blocks:
     """The blocks of `dense` that the pattern stores."""
 
@@ -78,3 +73,21 @@ def transposed(blocks: Blocks, pattern: BlockPattern) -> Blocks:
         for leaf, stack in zip(blocks, stacks(pattern), strict=True)
     }
     return tuple(flipped[stack.block_shape] for stack in stacks(pattern.T))
+
+
+@functools.lru_cache(maxsize=256)
+def layout(pattern: BlockPattern) -> Layout:
+    """The pattern as the product reads it."""
+    return Layout(_tiling(pattern, compact=False), _tiling(pattern, compact=True))
+
+
+def _tiling(pattern: BlockPattern, *, compact: bool) -> Tiling:
+    down = Axis.of(pattern.row_sizes, pattern.block_rows, compact)
+    across = Axis.of(pattern.col_sizes, pattern.block_cols, compact)
+    places = []
+    for (height, width), rows, cols in stacks(pattern):
+        below, beside = np.indices((-(-height // down.tile), -(-width // across.tile)))
+        tile_rows = down.first[rows, None] + below.ravel()
+        tile_cols = across.first[cols, None] + beside.ravel()
+        places.append([tile_rows.ravel(), tile_cols.ravel()])
+    return Tiling(down, across, *np.concatenate(places, axis=1).astype(np.int32))

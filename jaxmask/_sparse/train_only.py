@@ -1,5 +1,7 @@
 """An optimizer that leaves some entries of its parameters alone."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxmask._core.optimizers import as_optimizer, differentiated, each_copy
 from jaxmask._sparse.trainable import Mask, masks_for
 
 
@@ -32,10 +35,11 @@ def train_only(
         >>> print(optax.apply_updates(params, updates).round(2))
         [0.89 1.  ]
     """
-    inner = optax.with_extra_args_support(optimizer)
+    inner = as_optimizer(optimizer)
 
     def init(params: Any) -> Any:
-        return inner.init(_hide(masks_for(params, trainable), params))
+        masks = masks_for(differentiated(params), trainable)
+        return inner.init(each_copy(functools.partial(_hide, masks), params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         masks = masks_for(updates, trainable)
@@ -43,10 +47,11 @@ def train_only(
         if "grad" in extra:
             extra["grad"] = _hide(masks, extra["grad"])
         if value_fn := extra.get("value_fn"):
-            extra["value_fn"] = _on_whole(value_fn, masks, params)
-        seen = None if params is None else _hide(masks, params)
+            extra["value_fn"] = _on_whole(value_fn, masks, differentiated(params))
+        seen = None if params is None else each_copy(functools.partial(_hide, masks), params)
         moves, state = inner.update(_hide(masks, updates), state, seen, **extra)
-        return _merge(masks, moves, jax.tree.map(_no_change, updates)), state
+        unchanged = jax.tree.map(_no_change, updates)
+        return each_copy(lambda moves: _merge(masks, moves, unchanged), moves), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from jaxmask._core.checks import check_broadcasts
+from jaxmask._core.trees import is_float
 from jaxmask._sparse.host import concrete_mask
 from jaxmask._sparse.matrix import BlockSparse, is_sparse
 
@@ -48,22 +49,15 @@ def _spread(name: str, given: Any, subtree: Any) -> Any:
         return jax.tree.map(lambda m, leaf: _for_leaf(name, np.asarray(m) > 0, leaf), stored, node)
 
     if not mask.ndim:
-        return jax.tree.map(lambda leaf: bool(mask) and _is_float(leaf), subtree)
+        return jax.tree.map(lambda leaf: bool(mask) and is_float(leaf), subtree)
     return jax.tree.map(for_node, subtree, is_leaf=is_sparse)
 
 
 def _for_leaf(name: str, mask: np.ndarray, leaf: Any) -> Mask:
     check_broadcasts(name, mask, np.shape(leaf))
-    if mask.any() and not _is_float(leaf):
+    if mask.any() and not is_float(leaf):
         raise TypeError(
             f"`{name}` marks entries of a parameter of type {jnp.result_type(leaf)}, which can "
             "have no gradient. Make that parameter a float array."
         )
     return mask if mask.any() and not mask.all() else bool(mask.any())
-
-
-def _is_float(leaf: Any) -> bool:
-    """A model may hold counters, keys and functions too. Those are frozen whatever is asked."""
-    return isinstance(leaf, float) or (
-        hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
-    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +23,9 @@ class Case:
             `floats[0]` is then split with it.
         second_order: Second derivatives work. Otherwise they must raise.
         follows_matmul: The result's dtype and precision are those of `jnp.matmul`.
+        any_batch: It exports with a symbolic number of rows.
+        all_pairs: Its memory grows with the square of the rows.
+        into_domain: Makes any array a valid `floats[0]`.
     """
 
     name: str
@@ -33,9 +37,28 @@ class Case:
     axis_name: bool = False
     second_order: bool = True
     follows_matmul: bool = False
+    any_batch: bool = False
+    all_pairs: bool = False
+    into_domain: Callable = np.asarray
 
     def arrays(self, dtype=jnp.float32):
         return tuple(jnp.asarray(each, dtype) for each in self.floats)
+
+    def with_rows(self, rows):
+        """The types of `(floats, data)`, with another length wherever the data's rows are counted."""
+
+        def resized(each):
+            counts_rows = each.shape[:1] == self.floats[0].shape[:1]
+            shape = (rows, *each.shape[1:]) if counts_rows else each.shape
+            return jax.ShapeDtypeStruct(shape, each.dtype)
+
+        return jax.tree.map(resized, (self.arrays(), jax.tree.map(jnp.asarray, self.data)))
+
+    def enlarged(self, rows):
+        """`with_rows`, and the temporary bytes that are of no higher order than the work needs."""
+        shapes = self.with_rows(rows)
+        entries = sum(each.size for each in jax.tree.leaves(shapes))
+        return shapes, 4 * (64 * entries + 20 * rows**2 * self.all_pairs)
 
     def scalar(self, floats, data, **options):
         """A nonlinear summary of the result, so that no cotangent is 1 or uniform."""

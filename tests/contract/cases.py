@@ -44,3 +44,15 @@ def _compiled(name):
 
 def value_and_grad(case, floats=None, data=None):
     return _compiled(case.name)(floats or case.arrays(), data or case.data)
+
+
+@functools.cache
+def _mapped(name):
+    return jax.jit(
+        jax.vmap(lambda first, rest, data: _compiled(name)((first, *rest), data), (0, None, None))
+    )
+
+
+def mapped_value_and_grad(case, firsts):
+    """Under `vmap` over the first argument."""
+    return _mapped(case.name)(firsts, case.arrays()[1:], case.data)

@@ -1,4 +1,5 @@
 import numpy as np
+from scipy.special import softmax
 
 import jaxmask as jm
 from tests.contract.case import Case
@@ -8,6 +9,10 @@ source = np.array([0.1, 0.2, 0.3, 0.4])
 channel = rng.dirichlet(np.full(3, 2.0), size=4)
 logits = rng.normal(size=(4, 3))
 distortion = np.array([[0.1, 1.0, 2.0], [1.2, 0.2, 0.9], [1.9, 1.1, 0.1], [0.3, 0.8, 1.5]])
+
+
+def as_channel(x):
+    return 0.99 * softmax(x, 1) + 0.01 / 3
 
 
 def information(channel, source, base):
@@ -28,8 +33,19 @@ def rate(distortion, source, limit, base):
 
 
 CASES = [
-    Case("mutual_information", information, (channel, source, 2.0)),
-    Case("expected_distortion", average_distortion, (channel, source, distortion)),
+    Case("mutual_information", information, (channel, source, 2.0), into_domain=as_channel),
+    Case(
+        "expected_distortion",
+        average_distortion,
+        (channel, source, distortion),
+        into_domain=as_channel,
+    ),
     Case("rate_distortion_loss", loss, (logits, source, distortion, 0.4, 3.0)),
-    Case("solve_rate_distortion", rate, (distortion, source, 0.3, 2.0), second_order=False),
+    Case(
+        "solve_rate_distortion",
+        rate,
+        (distortion, source, 0.3, 2.0),
+        second_order=False,
+        into_domain=lambda x: distortion + np.tanh(x) / 16,
+    ),
 ]

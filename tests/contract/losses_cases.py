@@ -34,8 +34,21 @@ def masked_loss(x, target, scale, **rest):
 
 
 CASES = [
-    Case("cross_entropy", cross_entropy, (x, rng.uniform(0.5, 2, 12), 0.1), **labelled),
-    Case("triplet_loss", triplet_loss, (x, 0.3), **labelled),
-    Case("contrastive_loss", contrastive_loss, (x, 2.5, 3.0), **labelled),
-    Case("masked_loss", masked_loss, (x, rng.normal(size=x.shape), 1.5), {"where": kept}, **masked),
+    Case(
+        "cross_entropy",
+        cross_entropy,
+        (x, rng.uniform(0.5, 2, 12), 0.1),
+        any_batch=True,
+        **labelled,
+    ),
+    Case("triplet_loss", triplet_loss, (x, 0.3), all_pairs=True, **labelled),
+    Case("contrastive_loss", contrastive_loss, (x, 2.5, 3.0), all_pairs=True, **labelled),
+    Case(
+        "masked_loss",
+        masked_loss,
+        (x, rng.normal(size=x.shape), 1.5),
+        {"where": kept},
+        into_domain=lambda x: x + 0.25,
+        **masked,
+    ),
 ]

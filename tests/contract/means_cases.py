@@ -8,7 +8,7 @@ x = rng.normal(size=(8, 5)) * (rng.random((8, 5)) < 0.7)
 weights = rng.uniform(0.5, 2, size=(8, 1))
 where = rng.random((8, 5)) < 0.7
 where[2:4] = False  # one device has nothing to average
-masked = {"data": {"where": where}, "hidden": ~where, "axis_name": True}
+masked = {"data": {"where": where}, "hidden": ~where, "axis_name": True, "any_batch": True}
 
 CASES = [
     Case("nonzero_mean", jm.nonzero_mean, (x,), **masked),

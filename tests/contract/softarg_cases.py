@@ -7,7 +7,7 @@ rng = np.random.default_rng(0)
 volume = rng.normal(size=(4, 5, 3))
 where = rng.random(volume.shape) < 0.8
 where[1] = False  # one device has no bins left
-masked = {"data": {"where": where}, "hidden": ~where, "empty": -1.0}
+masked = {"data": {"where": where}, "hidden": ~where, "empty": -1.0, "any_batch": True}
 
 
 def disparity(costs, temperature, positions, where):

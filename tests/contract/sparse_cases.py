@@ -19,7 +19,9 @@ def product_case(route, pattern, batch, on_left=False):
     blocks = [rng.normal(size=stack.shape) / 3 for stack in stacks(pattern)]
     template = jm.BlockSparse.tree_unflatten(pattern, blocks)
     x = rng.normal(size=(batch, pattern.shape[on_left]))
-    return Case(f"sparse_matmul-{route}", product, (x, *blocks), follows_matmul=True)
+    return Case(
+        f"sparse_matmul-{route}", product, (x, *blocks), follows_matmul=True, any_batch=True
+    )
 
 
 ROUTES = {

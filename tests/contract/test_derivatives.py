@@ -1,10 +1,10 @@
 """Rule 2: every float argument gets its true derivative, in either mode and to second order."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxmask as jm
 from tests.contract.cases import every_case, value_and_grad
 from tests.helpers import assert_close
 
@@ -43,7 +43,7 @@ def test_gradient_of_each_argument(case):
 
 
 @every_case()
-@pytest.mark.parametrize("outer", ["forward", "reverse"])
+@pytest.mark.parametrize("outer", ["forward", pytest.param("reverse", marks=pytest.mark.slow)])
 def test_second_derivative_is_right_or_raises(case, outer):
     along = direction(case)
 
@@ -65,12 +65,34 @@ def test_second_derivative_is_right_or_raises(case, outer):
 
 
 @every_case()
-def test_with_jvp(case):
+def test_forward_mode(case):
     floats, along = case.arrays(float), direction(case)
     value, gradient = value_and_grad(case, floats)
+    if case.hidden is not None:
+        floats = jnp.where(case.hidden, np.nan, floats[0]), *floats[1:]
+    pushed = jax.jit(
+        lambda floats: jax.jvp(lambda x: case.scalar(x, case.data), (floats,), (along,))
+    )
+    assert_close(pushed(floats), (value, inner(gradient, along)), 1e-9)
 
-    def forward(floats):
-        return jm.with_jvp(case.scalar)(floats, case.data)
 
-    pushed = jax.jit(lambda floats: jax.jvp(forward, (floats,), (along,)))(floats)
-    assert_close(pushed, (value, inner(gradient, along)), 1e-9)
+@pytest.mark.slow
+@every_case(lambda case: not case.follows_matmul)
+def test_jacfwd_and_linearize(case):
+    first, *rest = floats = case.arrays(float)
+    along, gradient = direction(case)[0], value_and_grad(case, floats)[1][0]
+
+    def of_first(first):
+        return case.scalar((first, *rest), case.data)
+
+    @jax.jit
+    def both(first):
+        return jax.jacfwd(of_first)(first), jax.linearize(of_first, first)[1](along)
+
+    assert_close(both(first), (gradient, np.sum(gradient * along)), 1e-9, atol=1e-14)
+
+
+@every_case(lambda case: case.name != "expected_distortion")
+def test_a_custom_vjp_serves_the_gradient(case):
+    traced = jax.make_jaxpr(case.scalar)(case.arrays(), case.data)
+    assert "custom_vjp_call" in str(traced)

@@ -32,7 +32,11 @@ def placed(case, mesh):
 
 
 @every_case()
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit],
+    ids=["auto", "explicit"],
+)
 def test_sharded_jit(case, kind):
     expected = value_and_grad(case)
     mesh = make_mesh(kind)
@@ -41,6 +45,7 @@ def test_sharded_jit(case, kind):
     assert_close(result, expected, 1e-4)
 
 
+@pytest.mark.slow
 @every_case()
 def test_shard_map_with_a_problem_per_device_and_the_rest_shared(case):
     first, *rest = case.arrays()
@@ -55,7 +60,7 @@ def test_shard_map_with_a_problem_per_device_and_the_rest_shared(case):
 
 
 @collective_cases
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("gradient_is", ["outside", "inside"])
 def test_axis_name_in_shard_map(case, gradient_is, check_vma):
     mesh, specs = make_mesh(), split_specs(case)
@@ -84,7 +89,7 @@ def unchecked_recipe(gradient, specs):
 
 
 @collective_cases
-@pytest.mark.parametrize("mapper", [jax.pmap, jax.vmap])
+@pytest.mark.parametrize("mapper", [pytest.param(jax.pmap, marks=pytest.mark.slow), jax.vmap])
 def test_axis_name_in_pmap_and_vmap(case, mapper):
     specs = split_specs(case)
 

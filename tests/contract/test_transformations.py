@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.contract.cases import every_case, value_and_grad
-from tests.helpers import assert_close
+from tests.contract.cases import every_case, mapped_value_and_grad, value_and_grad
+from tests.helpers import assert_close, compilations
 
 
 def two_problems(case):
@@ -28,11 +28,11 @@ def test_eager_equals_jit_and_makes_no_nan(case):
 
 @every_case()
 def test_vmap(case):
-    both, rest, expected = two_problems(case)
-    mapped = jax.vmap(lambda first: jax.value_and_grad(case.scalar)((first, *rest), case.data))
-    assert_close(jax.jit(mapped)(both), expected, 1e-4)
+    both, _, expected = two_problems(case)
+    assert_close(mapped_value_and_grad(case, both), expected, 1e-4)
 
 
+@pytest.mark.slow
 @every_case()
 def test_checkpoint_inside_scan(case):
     both, rest, (values, gradients) = two_problems(case)
@@ -52,20 +52,11 @@ def test_new_values_do_not_recompile(case):
         return case.fn(*floats, **case.data)
 
     call(1.0)
-    compilations = []
-
-    def listen(event, duration, **_):
-        if "backend_compile" in event:
-            compilations.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as seen:
         call(0.99)
-        seen = len(compilations)
+        assert not seen
         jax.jit(lambda x: x + 1)(1.0)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert (seen, len(compilations)) == (0, 1)
+    assert len(seen) == 1
 
 
 @every_case()

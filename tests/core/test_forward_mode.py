@@ -9,9 +9,34 @@ from tests.helpers import assert_close
 x = jnp.array([[0.0, 2.0, 4.0], [1.0, 0.0, 0.0]])
 
 
-def test_forward_mode_needs_it():
+@jax.custom_vjp
+def cube(x):
+    return x**3
+
+
+cube.defvjp(lambda x: (x**3, x), lambda x, cotangent: (3 * x**2 * cotangent,))
+
+
+def test_a_users_own_rule_gains_forward_mode():
     with pytest.raises(TypeError, match="custom_vjp"):
-        jax.jacfwd(jm.nonzero_mean)(x)
+        jax.jacfwd(cube)(2.0)
+    assert jax.jacfwd(jm.with_jvp(cube))(2.0) == 12
+    assert jax.jacfwd(jax.jacfwd(jm.with_jvp(cube)))(2.0) == 12
+
+
+def test_the_whole_jacobian_of_the_distances():
+    points = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
+    assert_close(
+        jax.jacfwd(jm.pairwise_distances)(points), jax.jacrev(jm.pairwise_distances)(points)
+    )
+
+
+def test_a_derivative_that_is_not_known_is_not_zero():
+    _, tangent = jax.jvp(
+        lambda limit: jm.solve_rate_distortion([0.5, 0.5], 1 - np.eye(2), limit), (0.1,), (1.0,)
+    )
+    assert_close(tangent.rate, -np.log2(9))
+    assert np.isnan(tangent.slope)
 
 
 def test_options_and_integer_results_pass_through():
@@ -32,5 +57,5 @@ def test_keyword_arguments_are_differentiated():
 
 def test_forward_over_forward():
     points = jnp.array([0.0, 1.0, 3.0])
-    twice = jax.jacfwd(jax.jacfwd(jm.with_jvp(jm.log_dpp_diversity)))(points)
+    twice = jax.jacfwd(jax.jacfwd(jm.log_dpp_diversity))(points)
     assert_close(twice, jax.hessian(jm.log_dpp_diversity)(points))

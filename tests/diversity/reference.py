@@ -64,3 +64,11 @@ def greedy(matrix, k):
         explained = matrix[picks] * np.linalg.solve(matrix[np.ix_(picks, picks)], matrix[picks])
         picks.append(int(np.argmax(np.diagonal(matrix) - explained.sum(0))))
     return picks
+
+
+def farthest_first(x, k, where=True):
+    picks, nearest = [], np.where(np.broadcast_to(where, len(x)), np.inf, -1)
+    for _ in range(k):
+        picks.append(int(nearest.argmax()))
+        nearest = np.minimum(nearest, distances(x[picks[-1:]], x)[0])
+    return picks

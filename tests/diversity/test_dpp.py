@@ -113,7 +113,7 @@ def test_quality_jitter_and_scale_on_a_collapsed_set(jitter):
 
 def test_extreme_and_zero_quality():
     base = jm.log_dpp_diversity(TRIANGLE)
-    assert_close(jm.log_dpp_diversity(TRIANGLE, quality=[1e-25, 1e25, -1]), base, atol=1e-5)
+    assert_close(jm.log_dpp_diversity(TRIANGLE, quality=[1e-25, 1e25, 1]), base, atol=1e-5)
 
     def of_quality(quality, jitter):
         return jm.dpp_diversity(TRIANGLE, quality=quality, jitter=jitter)

@@ -35,10 +35,10 @@ def test_rounds_pick_what_single_steps_would(kernel, x64):
     np.testing.assert_array_equal(twice, expected)
 
 
-def test_rounds_break_ties_by_index_and_respect_the_mask():
-    x = 1000.0 * np.arange(9000)
-    indices, _ = jm.select_diverse(x, 40, kernel=jm.ExponentialKernel(), where=np.arange(9000) % 3)
-    assert indices.tolist() == [index for index in range(60) if index % 3]
+def test_rounds_break_ties_by_distance_and_respect_the_mask():
+    x, where = 1000.0 * np.arange(9000), np.arange(9000) % 3 > 0
+    indices, _ = jm.select_diverse(x, 40, kernel=jm.ExponentialKernel(), where=where)
+    assert indices.tolist() == reference.farthest_first(x[:, None], 40, where)
 
 
 def test_no_picks_past_the_rank():

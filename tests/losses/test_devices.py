@@ -48,7 +48,7 @@ def test_uneven_and_empty_shards_over_two_mesh_axes(loss, definition, schedule):
 
 
 def test_anchors_in_several_blocks_on_each_device(monkeypatch, x64):
-    monkeypatch.setattr("jaxmask._losses.counting._BLOCK_ENTRIES", 200)
+    monkeypatch.setattr("jaxmask._ops.tuning.CPU.TRIPLET_SLAB", 200)
     x, labels = reference.batch(52, 3, 3)
     where = np.arange(52) % 5 > 0
     (value, _), gradient = reference.triplet(x, labels, where)
@@ -139,3 +139,17 @@ def test_accumulate_inside_shard_map():
         out_specs=P(),
     )
     assert_close(jax.jit(sharded)(jnp.ones(()), x, where), 0.1 * x[where, :2].mean())
+
+
+def test_an_empty_shard_spoils_no_shared_parameter_without_an_axis_name():
+    x, _, where = uneven_batch()
+
+    @jax.shard_map(mesh=make_mesh(), in_specs=(P(), P("data"), P("data")), out_specs=P())
+    def total(w, x, where):
+        mean, count = jm.masked_loss(lambda x: w * jnp.log(x - 10))(
+            x, where=where, return_count=True
+        )
+        return jax.lax.psum(mean * count, "data")
+
+    result = jax.jit(jax.value_and_grad(total))(1.0, x[:, 0] + 20, where)
+    assert_close(result, [np.log(x[where, 0] + 10).sum()] * 2)

@@ -115,3 +115,34 @@ def test_a_loss_that_is_not_per_example():
 def test_it_can_be_pickled():
     loss = pickle.loads(pickle.dumps(jm.masked_loss(optax.squared_error)))
     assert loss([1.0, 1.0], [3.0, np.nan], where=[1, 0]) == 4
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_batch_as_a_training_step_has_it(transform, make_key):
+    def per_example(batch, keys, k, *, matrix):
+        noise = jax.vmap(lambda key: jax.random.uniform(key, (4,)))(keys)
+        scores = (batch["x"] + noise) @ matrix * batch["pair"][0]
+        return jax.lax.top_k(scores, k)[0].sum(-1), {"scores": scores}
+
+    # The shared matrix has as many rows as there are examples.
+    x, matrix, where = A.reshape(6, 4)[:4], jnp.asarray(B[0].T), np.arange(4) > 0
+    keys, pair = jax.random.split(make_key(0), 4), (np.ones((4, 1), "f"), np.arange(4))
+    poisoned = np.where(where[:, None], x, np.nan)
+
+    def ours(matrix, where):
+        batch = {"x": poisoned, "pair": pair}
+        return jm.masked_loss(per_example)(
+            batch, keys, 2, matrix=matrix, where=where, return_count=True
+        )
+
+    def plain(matrix):
+        losses, aux = per_example({"x": x, "pair": pair}, keys, 2, matrix=matrix)
+        return losses[where].mean(), aux
+
+    (loss, (count, aux)), gradient = transform(jax.value_and_grad(ours, has_aux=True))(
+        matrix, where
+    )
+    (expected, expected_aux), expected_gradient = jax.value_and_grad(plain, has_aux=True)(matrix)
+    assert_close((loss, count, gradient), (expected, 3, expected_gradient))
+    assert_close(aux["scores"][1:], expected_aux["scores"][1:])

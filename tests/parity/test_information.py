@@ -13,7 +13,13 @@ SOURCE, CHANNEL = rng.dirichlet(np.ones(5)), rng.dirichlet(np.ones(7), 5)
 DISTORTION = rng.random((5, 7))
 
 
+def normalised(*distributions):
+    """It changes no value here, and takes out of each gradient the part that leaves the simplex."""
+    return [each / each.sum(-1, keepdim=True) for each in distributions]
+
+
 def information(source, channel):
+    source, channel = normalised(source, channel)
     return (source[:, None] * channel * torch.log2(channel / (source @ channel))).sum()
 
 
@@ -22,8 +28,8 @@ def test_mutual_information(dtype):
 
 
 def test_expected_distortion(dtype):
-    def theirs(*arrays):
-        return torch.einsum("x,xy,xy", *arrays)
+    def theirs(source, channel, distortion):
+        return torch.einsum("x,xy,xy", *normalised(source, channel), distortion)
 
     assert_agree(jm.expected_distortion, theirs, dtype, SOURCE, CHANNEL, DISTORTION)
 
@@ -34,7 +40,7 @@ def test_loss(dtype):
 
     def theirs(source, logits, distortion, limit, alpha):
         channel = logits.softmax(1)
-        overshoot = source @ ((channel * distortion).sum(1) - limit)
+        overshoot = normalised(source)[0] @ ((channel * distortion).sum(1) - limit)
         return information(source, channel) + alpha * overshoot.relu()
 
     assert_agree(ours, theirs, dtype, SOURCE, np.log(CHANNEL), DISTORTION, 0.2, 3.0)

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxmask._sparse.product import ROUTES, schedule
+from jaxmask._ops.block_matmul import ROUTES, schedule
 
 # Part of jit's cache key, so that two routes never share a trace.
 _FORCED_ROUTE = jax.make_user_context(None)

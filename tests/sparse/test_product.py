@@ -9,8 +9,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
-from jaxmask._sparse.product import schedule as schedules
-from jaxmask._sparse.tiling import tile
+from jaxmask._ops.block_matmul import by_line
+from jaxmask._ops.block_matmul import schedule as schedules
+from jaxmask._ops.block_matmul.plan import Plan
+from jaxmask._ops.tuning import CPU
+from jaxmask._sparse.storage import layout
 from tests.contract.sparse_cases import ROUTES
 from tests.helpers import assert_close, temporary_bytes
 from tests.sparse.reference import KEY, MIXED, RAGGED, dense, random_matrix
@@ -71,24 +74,24 @@ def test_float64(route, x64):
 @pytest.mark.parametrize("name", ROUTES)
 def test_contract_cases_take_their_routes(name):
     pattern, batch, _ = ROUTES[name]
-    assert schedules.fastest_route(pattern, batch, schedules.CPU) == name
+    assert schedules.fastest_route(layout(pattern), batch, CPU.PRODUCT) == name
 
 
 @given(seed=st.integers(0, 2**16), step_tiles=st.integers(1, 200))
 def test_buckets_hold_every_tile_once(seed, step_tiles):
     rng = np.random.default_rng(seed)
     mask = rng.random((60, 50)) < rng.random((60, 1)) ** 4
-    tiling = tile(jm.BlockPattern.from_block_mask(mask, (8, 8)))
+    tiling = layout(jm.BlockPattern.from_block_mask(mask, (8, 8))).whole
     found = []
-    for bucket in schedules.buckets(tiling, schedules.CPU.step_bytes // step_tiles, schedules.CPU):
+    for bucket in schedules.buckets(tiling, CPU.PRODUCT.step_bytes // step_tiles, CPU.PRODUCT):
         rows = np.broadcast_to(bucket.lines[..., None], bucket.tiles.shape)
         found += np.stack([bucket.tiles, rows, bucket.crossings], -1)[bucket.tiles >= 0].tolist()
     assert sorted(found) == [[place, *at] for place, at in enumerate(np.argwhere(mask).tolist())]
 
 
 def test_loops_and_padding_stay_few_when_every_row_has_its_own_length():
-    tiling = tile(jm.BlockPattern.from_block_mask(np.tri(500, dtype=bool), (8, 8)))
-    buckets = schedules.buckets(tiling, 2**10, schedules.CPU)
+    tiling = layout(jm.BlockPattern.from_block_mask(np.tri(500, dtype=bool), (8, 8))).whole
+    buckets = schedules.buckets(tiling, 2**10, CPU.PRODUCT)
     assert len(buckets) <= 8
     assert sum(bucket.tiles.size for bucket in buckets) < 1.25 * len(tiling.rows)
 
@@ -222,3 +225,41 @@ def test_sharded_weights(kind):
         dw = jax.jit(jax.grad(lambda w: jnp.sum((x @ w) ** 2) / 2))(sharded)
         assert_close(sharded.T.todense(), dense(w).T)
     assert_close(dense(dw), x.T @ x @ dense(w) * w.pattern.to_mask())
+
+
+def test_the_product_transposes(route):
+    w, x, g = random_matrix(RAGGED), rng.normal(size=(3, 14)), rng.normal(size=(3, 11))
+    x, g = jnp.asarray(x), jnp.asarray(g)
+    assert_close(jax.linear_transpose(lambda x: x @ w, x)(g)[0], g @ dense(w).T)
+    assert_close(dense(*jax.linear_transpose(lambda w: x @ w, w)(g)), x.T @ g * RAGGED.to_mask())
+
+
+def test_gmres_and_its_gradient():
+    w = random_matrix(jm.BlockPattern.banded((6, 6), (2, 2), lower=1))
+
+    def solve(w):
+        return jax.scipy.sparse.linalg.gmres(lambda v: 5 * v + w @ v, jnp.ones(6), tol=1e-7)[
+            0
+        ].sum()
+
+    def exact(w):
+        return jnp.linalg.solve(5 * jnp.eye(6) + w.todense(), jnp.ones(6)).sum()
+
+    assert_close(jax.value_and_grad(solve)(w), jax.value_and_grad(exact)(w), 1e-4)
+
+
+def test_no_scatter_repeats_an_index_that_it_promises_is_unique(monkeypatch):
+    scatter, seen = jax.lax.scatter_p.impl, []
+
+    def spy(array, indices, updates, **params):
+        if params["unique_indices"]:
+            seen.append(np.ravel(indices))
+        return scatter(array, indices, updates, **params)
+
+    w = random_matrix(UNEVEN)
+    plan = Plan(layout(UNEVEN), False, None, CPU.PRODUCT)
+    monkeypatch.setattr(jax.lax.scatter_p, "impl", spy)
+    with jax.disable_jit():
+        jax.grad(lambda blocks: by_line.multiply(jnp.ones((2, 27)), blocks, plan).sum())(w.blocks)
+    assert any((each < 0).sum() > 1 for each in seen)
+    assert all(len(set(each.tolist())) == len(each) for each in seen)

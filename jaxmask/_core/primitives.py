@@ -1,0 +1,238 @@
+"""All that touches `jax.core`, `jax.extend` or `jax.interpreters`, which change between releases.
+
+Each primitive wraps a Python function of flat arrays, and adds only the rules that JAX's public
+interface cannot express.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+Arrays = Sequence[Array]
+Types = tuple[Any, ...]
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _primitive(name: str, run: Callable[..., Arrays], batch: Callable[..., Any]) -> core.Primitive:
+    """A primitive that `run` evaluates, and whose `types` parameter describes its results."""
+
+    def batch_if_mapped(axis: Any, operands: Arrays, axes: Sequence[Any], **params: Any) -> Any:
+        if all(each is None for each in axes):
+            return primitive.bind(*operands, **params), [None] * len(params["types"])
+        types = tuple(core.unmapped_aval(axis.size, 0, each) for each in params["types"])
+        return batch(axis.size, operands, axes, **params | {"types": types}), [0] * len(types)
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(lambda *_, types, **params: types)
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    batching.fancy_primitive_batchers[primitive] = batch_if_mapped
+    return primitive
+
+
+def _jvp_of(run: Callable[..., Arrays]) -> Callable[..., Any]:
+    """The derivative rule that looks through a primitive to its function."""
+
+    def rule(primals: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
+        moving = {at: each for at, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
+
+        def of_moving(operands: dict[int, Array]) -> Arrays:
+            return run(*(operands.get(at, each) for at, each in enumerate(primals)), **params)
+
+        return jax.jvp(of_moving, ({at: primals[at] for at in moving},), (moving,))
+
+    return rule
+
+
+# A linear map that is known by its transpose.
+
+
+def pushforward(
+    pullback: Callable[[Arrays, Arrays], Arrays], residuals: Arrays, tangents: Arrays, like: Arrays
+) -> Arrays:
+    """Apply to `tangents` the linear map whose transpose is `pullback(residuals, cotangents)`.
+
+    Reverse mode transposes this, and so runs `pullback` itself. Forward mode transposes `pullback`.
+    """
+    types = tuple(jax.typeof(each).to_tangent_aval() for each in like)
+    return _pushforward.bind(
+        *residuals, *tangents, pullback=pullback, n=len(residuals), types=types
+    )
+
+
+def _push(*operands: Array, pullback: Callable[..., Arrays], n: int, types: Types) -> Arrays:
+    zeros = [ad.zeros_like_aval(each) for each in types]
+    _, transposed = jax.vjp(functools.partial(pullback, list(operands[:n])), zeros)
+    return transposed(list(operands[n:]))[0]
+
+
+def _transpose_push(cotangents: Any, *operands: Any, pullback: Any, n: int, types: Types) -> Any:
+    if all(isinstance(each, ad.Zero) for each in cotangents):
+        return [None] * len(operands)
+    gradients = pullback(list(operands[:n]), [ad.instantiate_zeros(each) for each in cotangents])
+    pairs = zip(gradients, operands[n:], strict=True)
+    return [None] * n + [each if ad.is_undefined_primal(at) else None for each, at in pairs]
+
+
+def _batch_push(size: int, operands: Arrays, axes: Any, *, pullback: Any, n: int, types: Types):
+    pairs = zip(operands[n:], axes[n:], strict=True)
+    tangents = [batching.bdim_at_front(tangent, axis, size) for tangent, axis in pairs]
+    mapped = jax.vmap(pullback, (list(axes[:n]), 0))
+    return _pushforward.bind(*operands[:n], *tangents, pullback=mapped, n=n, types=types)
+
+
+_pushforward = _primitive("pushforward", _push, _batch_push)
+ad.primitive_jvps[_pushforward] = _jvp_of(_push)
+ad.primitive_transposes[_pushforward] = _transpose_push
+
+
+# A tangent that is not known.
+
+
+def unknown_tangent(tangent: Array, message: str) -> Array:
+    """NaN in forward mode, which computes even unused tangents. Reverse mode raises on use."""
+    return _unknown.bind(tangent, message=message, types=(jax.typeof(tangent),))[0]
+
+
+def _batch_unknown(size: int, operands: Arrays, axes: Any, **params: Any) -> Arrays:
+    return _unknown.bind(jnp.moveaxis(operands[0], axes[0], 0), **params)
+
+
+def _transpose_unknown(cotangents: Any, tangent: Any, *, message: str, types: Types) -> list[None]:
+    if not isinstance(cotangents[0], ad.Zero):
+        raise TypeError(message)
+    return [None]
+
+
+_unknown = _primitive("unknown_tangent", lambda x, **_: [x * np.nan], _batch_unknown)
+ad.primitive_transposes[_unknown] = _transpose_unknown
+
+
+# Float64 inside a program that has x64 off.
+
+
+def call_with_x64(fn: Callable[[Arrays, bool], Arrays], operands: Arrays, types: Types) -> Arrays:
+    """`fn(operands, True)` with x64 on, or `fn(operands, False)` on a TPU, which has no float64.
+
+    `fn` is traced only when the program is lowered, so no transformation meets its wide types.
+    """
+    return _with_x64.bind(*operands, fn=fn, types=types)
+
+
+def _run_with_x64(*operands: Array, fn: Callable[..., Arrays], types: Types) -> Arrays:
+    with jax.enable_x64():
+        return fn(operands, True)
+
+
+def _lower_with_x64(context: Any, *operands: Any, **params: Any) -> Any:
+    # Many primitives trace their own lowering, so x64 must be on for that too.
+    with jax.enable_x64():
+        return mlir.lower_fun(_run_with_x64)(context, *operands, **params)
+
+
+def _batch_with_x64(size: int, operands: Arrays, axes: Any, *, fn: Any, types: Types) -> Arrays:
+    def mapped(operands: Arrays, available: bool) -> Arrays:
+        return jax.vmap(lambda *each: fn(each, available), tuple(axes))(*operands)
+
+    return _with_x64.bind(*operands, fn=mapped, types=types)
+
+
+_with_x64 = _primitive("call_with_x64", _run_with_x64, _batch_with_x64)
+mlir.register_lowering(_with_x64, _lower_with_x64)
+mlir.register_lowering(_with_x64, mlir.lower_fun(lambda *x, fn, types: fn(x, False)), "tpu")
+
+
+# A product whose `vmap` is one product with a longer batch.
+
+
+def rowwise_product(fn: Callable[..., Array], width: int, x: Array, *weights: Array) -> Array:
+    """`fn(x, *weights)`, which is bilinear and maps each row of `x` to `width` numbers.
+
+    Under `grad` of `vmap`, which is how an Equinox model trains, JAX runs a `custom_vjp`'s backward
+    pass per example, with one weight gradient in memory for each. `custom_vmap` would prevent that,
+    but has no reverse mode.
+    """
+    result = jax.typeof(x).update(shape=(*x.shape[:-1], width), weak_type=False)
+    return _rowwise.bind(x, *weights, fn=fn, types=(result,))[0]
+
+
+def _multiply(*operands: Array, fn: Callable[..., Array], types: Types) -> Arrays:
+    return [fn(*operands)]
+
+
+def _batch_rowwise(size: int, operands: Arrays, axes: Any, **params: Any) -> Arrays:
+    if any(axis is not None for axis in axes[1:]):
+        return jax.vmap(functools.partial(_multiply, **params), tuple(axes))(*operands)
+    return _rowwise.bind(jnp.moveaxis(operands[0], axes[0], 0), *operands[1:], **params)
+
+
+def _transpose_rowwise(cotangents: Any, *operands: Any, fn: Any, types: Types) -> list[Any]:
+    unknown = [ad.is_undefined_primal(each) for each in operands]
+    zeros = {at: ad.zeros_like_aval(each.aval) for at, each in enumerate(operands) if unknown[at]}
+
+    def of_unknown(linear: dict[int, Array]) -> Array:
+        return fn(*(linear.get(at, each) for at, each in enumerate(operands)))
+
+    (gradients,) = jax.vjp(of_unknown, zeros)[1](ad.instantiate_zeros(cotangents[0]))
+    return [gradients.get(at) for at in range(len(operands))]
+
+
+_rowwise = _primitive("rowwise_product", _multiply, _batch_rowwise)
+ad.primitive_jvps[_rowwise] = _jvp_of(_multiply)
+ad.primitive_transposes[_rowwise] = _transpose_rowwise
+
+
+# A function that compares by what it computes.
+
+
+class Program:
+    """A traced function, as `program(constants, *args)`. Equal programs share a compilation."""
+
+    def __init__(self, jaxpr: core.Jaxpr):
+        self._jaxpr = jaxpr
+        self._content = str(jaxpr), *map(_exactly, _embedded_values(jaxpr))
+
+    def __call__(self, constants: Arrays, *args: Array) -> Arrays:
+        return core.jaxpr_as_fun(core.ClosedJaxpr(self._jaxpr, constants))(*args)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._content == other._content
+
+    def __hash__(self) -> int:
+        return hash(self._content)
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, Arrays]:
+    """What `fn` computes now, and the arrays that it closes over."""
+    # JAX keeps traces by function, and would miss a change in what an old one closes over.
+    closed = jax.make_jaxpr(lambda *args: fn(*args))(*args)
+    return Program(closed.jaxpr), closed.consts
+
+
+def _embedded_values(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """The numbers that a jaxpr's text rounds or leaves out."""
+    for atoms in (jaxpr.outvars, *(each.invars for each in jaxpr.eqns)):
+        yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for equation in jaxpr.eqns:
+        for inner in jax.tree.leaves(equation.params):
+            if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
+                yield from getattr(inner, "consts", ())
+                yield from _embedded_values(getattr(inner, "jaxpr", inner))
+
+
+def _exactly(value: Any) -> Hashable:
+    if jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    return np.asarray(value).tobytes()

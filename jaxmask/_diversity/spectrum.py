@@ -1,0 +1,54 @@
+"""The eigenvalues of a semidefinite matrix, and which of them are only rounding errors."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxmask._core.derivatives import custom_vjp, first_order_only
+from jaxmask._core.precision import matmul, safe_divide
+
+
+class Spectrum(NamedTuple):
+    """The eigenvalues, and the size of the diagonal entries that each one's vector meets.
+
+    An entry errs in proportion to the diagonal, so small features keep their small eigenvalues.
+    """
+
+    values: Float[Array, " n"]
+    sizes: Float[Array, " n"]
+
+    def above_noise(self, entry_error: float, sample_eps: float) -> Bool[Array, " n"]:
+        """Which eigenvalues are real. NaN counts as real.
+
+        Args:
+            entry_error: The relative error of the matrix's entries.
+            sample_eps: The rounding unit of the samples, which moves a zero by its square.
+        """
+        values, sizes = lax.stop_gradient(self)
+        # Many zeros spread further than one. Those that fell below zero show how far.
+        measured = -2 * safe_divide(values, sizes).min()
+        noise = sizes * jnp.maximum(entry_error, measured)
+        return ~(values <= jnp.maximum(noise, (4 * sample_eps) ** 2 * values.sum()))
+
+    def at_most(self) -> Float[Array, " n"]:
+        """How large the eigenvalues might be. The solver blurs those far below the largest."""
+        values = jnp.abs(lax.stop_gradient(self.values))
+        blur = jnp.finfo(values.dtype).eps * values.max()
+        return values + blur * safe_divide(blur, jnp.maximum(values, blur))
+
+
+def _eigenpairs(matrix: Array) -> tuple[Spectrum, Array]:
+    """The solver's values err beside the largest; Rayleigh quotients only beside the entries."""
+    vectors, _ = lax.linalg.eigh(matrix, symmetrize_input=False)
+    values = jnp.sum(vectors * matmul(matrix, vectors), 0)
+    return Spectrum(values, matmul(jnp.diagonal(matrix), vectors * vectors)), vectors
+
+
+def _backward(vectors: Array, cotangent: Spectrum) -> tuple[Any]:
+    """Autodiff would go through the eigenvectors, whose derivative is infinite at a repeat."""
+    return (matmul(vectors * cotangent.values[None, :], vectors.T),)
+
+
+spectrum = custom_vjp(first_order_only("vendi_score", _eigenpairs), _backward)

@@ -1,0 +1,85 @@
+"""For a large batch: gather a line of tiles and what they multiply, and make one long product.
+
+The dense operand is held as `(lines, tile, batch)`, so what one tile multiplies is contiguous.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmask._core.derivatives import custom_vjp
+from jaxmask._ops.block_matmul.plan import Plan
+from jaxmask._ops.block_matmul.schedule import Lines, buckets, planned_batch
+from jaxmask._ops.block_matmul.tiling import Blocks, Tiling, take
+from jaxmask._ops.tuning import ProductCosts
+
+Carry = TypeVar("Carry")
+
+
+def multiply(x: Array, blocks: Blocks, plan: Plan) -> Array:
+    down, across = plan.tiling.down, plan.tiling.across
+    inputs = down.spread(x.T).reshape(down.count, down.tile, x.shape[0])
+    return across.collect(lax.collapse(_product(plan, inputs, plan.tiles(blocks)), 0, 2)).T
+
+
+def _forward(plan: Plan, x: Array, tiles: Array) -> Array:
+    """`y[c] = sum_r tile[r, c].T @ x[r]`, as one long product per column of tiles."""
+
+    def step(y: Array, columns: Lines) -> Array:
+        weights, inputs = _joined(take(tiles, columns.tiles)), _joined(take(x, columns.crossings))
+        return _put(y, columns.lines, plan.contract(weights, 1, inputs, 1))
+
+    across = plan.tiling.across
+    y = jnp.zeros_like(x, shape=(across.count, across.tile, x.shape[-1]))
+    return _sweep(step, y, plan.tiling.T, x, plan.costs)
+
+
+def _backward(plan: Plan, operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    """`dx[r] = sum_c tile[r, c] @ g[c]` and `dtile[r, c] = x[r] @ g[c].T`, from one gather of `g`.
+
+    Autodiff would keep every gathered input, and scatter-add its gradient back.
+    """
+    x, tiles = operands
+
+    def step(gradients: tuple[Array, Array], rows: Lines) -> tuple[Array, Array]:
+        weights, outputs = take(tiles, rows.tiles), _joined(take(g, rows.crossings))
+        side_by_side = weights.swapaxes(1, 2).reshape(len(weights), tiles.shape[1], -1)
+        dx = plan.contract(side_by_side, 2, outputs, 1)
+        dtiles = plan.contract(outputs, 2, take(x, rows.lines), 2).reshape(weights.mT.shape).mT
+        return _put(gradients[0], rows.lines, dx), _put(gradients[1], rows.tiles, dtiles)
+
+    return _sweep(step, (jnp.zeros_like(x), jnp.zeros_like(tiles)), plan.tiling, g, plan.costs)
+
+
+_product = custom_vjp(
+    lambda plan, *operands: (_forward(plan, *operands), operands), _backward, static=1
+)
+
+
+def _sweep(
+    step: Callable[[Carry, Lines], Carry],
+    carry: Carry,
+    tiling: Tiling,
+    gathered: Array,
+    costs: ProductCosts,
+) -> Carry:
+    """Run `step` over every row of `tiling`, a group of rows at a time."""
+    _, width, batch = gathered.shape
+    bytes_per_tile = width * (tiling.down.tile + planned_batch(batch)) * gathered.dtype.itemsize
+    for bucket in buckets(tiling, bytes_per_tile, costs):
+        carry, _ = lax.scan(lambda carry, lines: (step(carry, lines), None), carry, bucket)
+    return carry
+
+
+def _joined(gathered: Array) -> Array:
+    """Each line's pieces, one below the other."""
+    return lax.collapse(gathered, 1, 3)
+
+
+def _put(array: Array, index: Any, values: Array) -> Array:
+    # Each piece of padding gets an index of its own, to keep the promise that none repeats.
+    spare = -1 - lax.iota(index.dtype, index.size).reshape(index.shape)
+    at = array.at[jnp.where(index < 0, spare, index)]
+    return at.set(values, mode="drop", wrap_negative_indices=False, unique_indices=True)

@@ -1,0 +1,32 @@
+"""What every route is told about a product, apart from its arrays."""
+
+from typing import NamedTuple
+
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxmask._ops.block_matmul.tiling import Blocks, Layout, Tiling
+from jaxmask._ops.tuning import ProductCosts
+
+
+class Plan(NamedTuple):
+    layout: Layout
+    transposed: bool
+    precision: lax.PrecisionLike
+    costs: ProductCosts
+
+    @property
+    def tiling(self) -> Tiling:
+        """The tiling of the right-hand operand, `W` or `W.T`."""
+        return self.layout.whole.T if self.transposed else self.layout.whole
+
+    def tiles(self, blocks: Blocks) -> Array:
+        tiles = self.layout.whole.tiles(blocks)
+        return tiles.mT if self.transposed else tiles
+
+    def contract(
+        self, a: Array, a_axis: int, b: Array, b_axis: int, dtype: DTypeLike | None = None
+    ) -> Array:
+        """A stack of products. `jnp.einsum` may swap the operands and transpose the large one."""
+        axes = ((a_axis,), (b_axis,)), ((0,), (0,))
+        return lax.dot_general(a, b, axes, precision=self.precision, preferred_element_type=dtype)

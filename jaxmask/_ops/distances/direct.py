@@ -1,0 +1,88 @@
+"""Distances and their gradients from the points' differences: slow, and right for any points."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxmask._core.branching import any_in_batch
+from jaxmask._core.directions import weighted
+from jaxmask._core.dispatch import at_most
+from jaxmask._core.sharding import vary_alike
+from jaxmask._ops.distances.reference import Metric
+from jaxmask._ops.reduce import sum_over
+from jaxmask._ops.tuning import CPU
+
+
+def distances(
+    metric: Metric, x: Array, y: Array, weights: Array | None, is_extreme: Array
+) -> Float[Array, "n m"]:
+    """`is_extreme` says whether a squared Euclidean distance might leave the dtype's range."""
+    if metric == "manhattan":
+        return _over_features(lambda gap, weight: weight * jnp.abs(gap), x, y, weights)
+
+    def squares(x: Array, y: Array) -> Array:
+        return _over_features(lambda gap, weight: weight * gap * gap, x, y, weights)
+
+    if metric == "sqeuclidean":
+        return squares(x, y)
+
+    # Pairs whose squares overflow are measured again in a large unit, and then those whose squares
+    # underflow in a small one. Coordinates that this clips are equal within any such pair.
+    info = jnp.finfo(x.dtype)
+    large = 2.0 ** (info.maxexp * 3 // 4)
+    scales = jnp.array([1, 1 / large, large], x.dtype)
+
+    def measure(attempt: Array, so_far: Array) -> Array:
+        scale = scales[attempt]
+        scaled = (
+            jnp.where(attempt == 2, jnp.clip(each * scale, -large, large), each * scale)
+            for each in (x, y)
+        )
+        failed = jnp.where(attempt == 1, so_far == jnp.inf, so_far < (info.tiny / info.eps) ** 0.5)
+        return jnp.where(failed, jnp.sqrt(squares(*scaled)) * (1 / scale), so_far)
+
+    zeros, _ = vary_alike(jnp.zeros((x.shape[0], y.shape[0]), x.dtype), (x, y, weights))
+    return lax.fori_loop(0, jnp.where(any_in_batch(is_extreme), 3, 1), measure, zeros)
+
+
+def has_extremes(points: Array, weights: Array | None) -> Array:
+    """Whether a difference of such coordinates might have a square that over- or underflows."""
+    info = jnp.finfo(points.dtype)
+    sizes = weighted(jnp.abs(points), None if weights is None else jnp.sqrt(weights))
+    too_small = (sizes > 0) & (sizes < info.tiny**0.5 / info.eps)
+    return (too_small | (sizes > info.max**0.5 / 2**14)).any()
+
+
+def _over_features(
+    term: Callable[[Array, Array | float], Array], x: Array, y: Array, weights: Array | None
+) -> Float[Array, "n m"]:
+    """`sum(term(x[i] - y[j], weights))` for every pair."""
+
+    def one_feature(x: Array, y: Array, weight: Array | float = 1.0) -> Array:
+        return term(x[:, None] - y[None, :], weight)
+
+    if at_most(x.shape[0], 1):  # not worth a transpose
+        return jax.vmap(one_feature, -1, -1)(x, y, *jax.tree.leaves(weights)).sum(-1)
+    return sum_over(one_feature, x.T, y.T, *jax.tree.leaves(weights))
+
+
+def over_others(
+    term: Callable[..., Array],
+    x: Float[Array, "n d"],
+    y: Float[Array, "m d"],
+    *per_pair: Float[Array, "m n"],
+) -> Float[Array, "n d"]:
+    """`sum(term(x[i] - y[j], *(each[j, i] for each in per_pair)) for j)`."""
+
+    def one_point(x: Array, axis: int, point: Array, *per_pair: Array) -> Array:
+        others = (jnp.expand_dims(each, 1 - axis) for each in per_pair)
+        return term(x - jnp.expand_dims(point, axis), *others)
+
+    # The innermost axis should fill a vector register.
+    if x.shape[1] >= CPU.WIDE_POINT or at_most(x.shape[0], x.shape[1]):
+        return sum_over(functools.partial(one_point, x, 0), y, *per_pair)
+    return sum_over(functools.partial(one_point, x.T, 1), y, *per_pair).T

@@ -1,0 +1,5 @@
+"""The Gram matrix of many rows, without a second copy of them."""
+
+from jaxmask._ops.gram.rule import gram
+
+__all__ = ["gram"]

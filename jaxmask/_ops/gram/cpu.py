@@ -1,0 +1,35 @@
+"""A slab of rows at a time, which stays in cache from its scaling to its matmul."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmask._core.slabs import over_slabs
+from jaxmask._ops.gram import reference
+from jaxmask._ops.gram.reference import Normalisers
+from jaxmask._ops.tuning import CPU
+
+
+def suits(x: Array, *_: Any) -> bool:
+    return len(x) > 2 * _height(x)
+
+
+def gram(x: Array, scales: Array, normalisers: Normalisers) -> Array:
+    def one_slab(fresh: Array, x: Array, scales: Array, normalisers: Normalisers) -> Any:
+        return reference.gram(x, jnp.where(fresh[:, None], scales, 0), normalisers), None
+
+    return over_slabs(one_slab, _height(x), x, scales, normalisers)[0]
+
+
+def gradients(
+    x: Array, scales: Array, normalisers: Normalisers, cotangent: Array
+) -> tuple[Array, Array]:
+    def one_slab(fresh: Array, *slabs: Any) -> Any:
+        return None, reference.gradients(*slabs, cotangent=cotangent)
+
+    return over_slabs(one_slab, _height(x), x, scales, normalisers)[1]
+
+
+def _height(x: Array) -> int:
+    return max(CPU.GRAM_SLAB // max(x.shape[1], 1), 256)

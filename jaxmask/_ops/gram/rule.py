@@ -1,0 +1,31 @@
+"""Autodiff would store the scaled rows and take two matmuls. This recomputes them and takes one."""
+
+from typing import Any
+
+from jax import Array
+from jaxtyping import Float
+
+from jaxmask._core.derivatives import custom_vjp
+from jaxmask._core.directions import inverse_lengths
+from jaxmask._core.dispatch import Implementation, Operation
+from jaxmask._ops.gram import cpu, reference
+
+GRAM = Operation("gram", reference.gram, cpu=Implementation(cpu.gram, "cpu", cpu.suits))
+GRADIENTS = Operation(
+    "gram_gradients", reference.gradients, cpu=Implementation(cpu.gradients, "cpu", cpu.suits)
+)
+
+
+def gram(
+    x: Float[Array, "n d"], scales: Float[Array, " n"], *, normalise: bool
+) -> Float[Array, "d d"]:
+    """`a.T @ a`, where `a` has the rows of `x`, or their directions, times `scales`."""
+    return _gram(normalise, x, scales[:, None])
+
+
+def _forward(normalise: bool, x: Array, scales: Array) -> tuple[Array, Any]:
+    operands = x, scales, inverse_lengths(x) if normalise else ()
+    return GRAM(*operands), operands
+
+
+_gram = custom_vjp(_forward, lambda _, saved, cotangent: GRADIENTS(*saved, cotangent), static=1)
