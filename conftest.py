@@ -29,6 +29,8 @@ PEERS = ("torch", "dice_ml", "dit", "kornia", "pytorch_metric_learning", "pyvers
 # CI sets the variable, so that a missing peer fails the run instead of leaving these tests out.
 WITH_PARITY = os.environ.get("JAXMASK_REQUIRE_PARITY") or all(map(find_spec, PEERS))
 collect_ignore = [] if WITH_PARITY else ["tests/parity"]
+# These need the `gpu-compiler` extra, and run only when their folder is named.
+collect_ignore.append("tests/gpu_compiler")
 
 
 def pytest_report_header():

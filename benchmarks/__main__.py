@@ -1,6 +1,9 @@
 import argparse
 import importlib
 import re
+from importlib.metadata import version
+
+import jax
 
 from benchmarks import report
 from benchmarks.harness import measure
@@ -25,4 +28,12 @@ workloads = [
 rows = [report.row(result) for result in measure(workloads)]
 print(report.HEADER, *rows, sep="\n")
 if not options.families and not options.k:
-    report.publish(rows, wide=options.wide)
+    # Each platform has its own table, so that a GPU run leaves the CPU's figures alone.
+    name, software = jax.default_backend(), f"JAX {jax.__version__}"
+    title = f"{name.upper()} figures"
+    if options.wide:  # the sweep needs no PyTorch, so it runs on every supported JAX
+        name += f"-wide-{report.RELEASE}"
+        title += f": the wide sweep on JAX {report.RELEASE}"
+    else:
+        software += f" and PyTorch {version('torch')}"
+    report.publish(name, title, f"python -m benchmarks{' --wide' * options.wide}", software, rows)

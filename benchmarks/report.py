@@ -2,7 +2,6 @@
 
 import os
 import platform
-from importlib.metadata import version
 from pathlib import Path
 
 import jax
@@ -10,6 +9,7 @@ import jax
 from benchmarks.harness import OURS, Measurement
 
 TABLES = Path(__file__).parent.parent / "docs" / "figures"
+RELEASE = ".".join(jax.__version__.split(".")[:2])
 HEADER = (
     "| Work | jaxmask | Ratio | Peers, fastest first | Compile | Temporaries |\n"
     "|---|--:|--:|---|--:|--:|"
@@ -28,25 +28,14 @@ def row(result: Measurement) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def publish(rows: list[str], *, wide: bool) -> None:
-    """Rewrite this platform's table, so that a GPU run leaves the CPU's figures alone."""
-    backend = jax.default_backend()
+def publish(name: str, title: str, command: str, software: str, rows: list[str]) -> None:
     hardware = jax.devices()[0].device_kind
-    if backend == "cpu":
+    if jax.default_backend() == "cpu":
         hardware = f"{os.cpu_count()} {platform.machine()} cores"
-    name, title = backend, f"# {backend.upper()} figures"
-    software = f"JAX {jax.__version__}"
-    if wide:  # the sweep needs no PyTorch, so it runs on every supported JAX
-        release = ".".join(jax.__version__.split(".")[:2])
-        name, title = f"{name}-wide-{release}", f"{title}: the wide sweep on JAX {release}"
-    else:
-        software += f" and PyTorch {version('torch')}"
-    source = (
-        f"Written by `python -m benchmarks{' --wide' * wide}` on {hardware}, with {software}. "
-        "See [the method](../benchmarks.md)."
-    )
-    page = TABLES / f"{name}.md"
-    page.write_text("\n".join([title, "", source, "", HEADER, *rows, ""]), encoding="utf-8")
+    source = f"Written by `{command}` on {hardware}, with {software}."
+    source += " See [the method](../benchmarks.md)."
+    text = "\n".join([f"# {title}", "", source, "", HEADER, *rows, ""])
+    (TABLES / f"{name}.md").write_text(text, encoding="utf-8")
 
 
 def _duration(seconds: float) -> str:

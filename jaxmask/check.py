@@ -41,6 +41,7 @@ class Row(NamedTuple):
 
 def run(progress: Callable[[str], Any] = lambda _: None) -> list[Row]:
     """Every comparison, on JAX's default device."""
+    jobs: list[tuple[str, Callable[[], Iterator[Row]]]]
     jobs = [(each.operation.name, functools.partial(_compare, each)) for each in all_examples()]
     if _platform() != "tpu":
         jobs.append(("float64", _check_float64))

@@ -8,8 +8,8 @@ from jaxmask._core.precision import power_of_two_below, safe_divide, safe_sqrt
 
 
 def unit_rows(x: Float[Array, "n d"], weights: Array | None = None) -> Float[Array, "n d"]:
-    shrink, inverse = inverse_lengths(x, weights)
-    return x * shrink * inverse
+    inverse, shrink = inverse_lengths(x, weights)
+    return x * inverse * shrink
 
 
 def inverse_lengths(
@@ -18,7 +18,7 @@ def inverse_lengths(
     """Two factors, because the inverse of a long row's length can underflow."""
     shrink = shrink_rows(x)
     length = safe_sqrt(weighted(jnp.square(x * shrink), weights).sum(1, keepdims=True))
-    return shrink, safe_divide(jnp.ones_like(length), length)
+    return safe_divide(jnp.ones_like(length), length), shrink
 
 
 def shrink_rows(x: Float[Array, "n d"]) -> Float[Array, "n 1"]:

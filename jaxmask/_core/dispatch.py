@@ -69,18 +69,23 @@ class Operation(Generic[P, R]):
         arrays = [leaf for leaf in jax.tree.leaves(args) if is_array(leaf)]
         plain_layout = not any(is_partitioned(each) or is_symbolic(*each.shape) for each in arrays)
         default = call(self.implementations["xla"])
-        by_platform: dict[str, Callable[[], R]] = {
+        calls: dict[str, Callable[[], R]] = {
             each.platform: call(each)
             for each in self.implementations.values()
             if each.platform and (plain_layout or each.any_layout) and each.suits(*args, **options)
         }
-        if choice.platform or not by_platform:
-            return by_platform.get(choice.platform, default)()
-        return lax.platform_dependent(**by_platform, default=default)
+        return by_platform(calls, default)
 
     def using(self, implementation: str) -> AbstractContextManager[Any]:
         """Run the named implementation, whatever the platform and the shapes."""
         return CHOICE(CHOICE.value._replace(operation=self.name, implementation=implementation))
+
+
+def by_platform(calls: dict[str, Callable[[], R]], default: Callable[[], R]) -> R:
+    """Make the call for the platform that the program is lowered for."""
+    if CHOICE.value.platform or not calls:
+        return calls.get(CHOICE.value.platform, default)()
+    return lax.platform_dependent(**calls, default=default)
 
 
 def is_symbolic(*sizes: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -51,8 +51,15 @@ def in_float64(fn: Callable[[Problem], T], problem: Problem, like: T) -> T:
     return rule(problem)
 
 
+class Doubt(NamedTuple):
+    """Whether rounding may have spoilt a value, and whether it may have spoilt its gradient."""
+
+    value: Array
+    gradient: Array
+
+
 def quick_or_careful(
-    quick: Callable[[Problem], tuple[Array, Array]] | None,
+    quick: Callable[[Problem], tuple[Array, Doubt]] | None,
     careful: Callable[[Problem], Array],
     problem: Problem,
 ) -> Array:
@@ -80,7 +87,8 @@ def _value_and_gradient(
     redo = functools.partial(in_float64, wide, problem, (zero, moving))
     if quick is None:
         return redo()
-    value, pullback, doubtful = jax.vjp(fn, moving, has_aux=True)
+    value, pullback, doubt = jax.vjp(fn, moving, has_aux=True)
+    doubtful = doubt.value | doubt.gradient if moving else doubt.value
     return only_if(doubtful, redo, lambda: (value, *pullback(jnp.ones_like(value))))
 
 

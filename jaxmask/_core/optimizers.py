@@ -13,7 +13,7 @@ def as_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
             f"got {optimizer!r:.60}."
         )
     if isinstance(optimizer, optax.MultiSteps):
-        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+        optimizer = optimizer.gradient_transformation()
     return optax.with_extra_args_support(optimizer)
 
 

@@ -23,6 +23,11 @@ def unfolded(tree: T) -> T:
     return lax.optimization_barrier(tree)
 
 
+def all_finite(x: Array) -> Array:
+    """As a sum, which a CPU does in one pass. It would write the flags of `isfinite` to memory."""
+    return (0 * lax.stop_gradient(x)).sum() == 0
+
+
 def nan_unless(valid: Array, value: Array) -> Array:
     """`value`, or NaN in it and in its gradient where traced data shows a fault."""
     # 0 / 0 and not a NaN constant, which `jax_debug_nans` would trip over on valid input.

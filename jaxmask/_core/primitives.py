@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.extend import core
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 Arrays = Sequence[Array]
@@ -137,7 +139,18 @@ def _run_with_x64(*operands: Array, fn: Callable[..., Arrays], types: Types) -> 
 
 
 def _lower_with_x64(context: Any, *operands: Any, **params: Any) -> Any:
-    # Many primitives trace their own lowering, so x64 must be on for that too.
+    """Many primitives trace their own lowering, so x64 must be on for that too.
+
+    Under `jax.export` it changes the type of the sizes that every lowered function is passed. So
+    they are converted, and functions that were lowered outside are not reused.
+    """
+    wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+    context = context.replace(
+        module_context=context.module_context.replace(
+            lowering_cache={}, cached_primitive_lowerings={}
+        ),
+        dim_var_values=[stablehlo.convert(wide, size) for size in context.dim_var_values],
+    )
     with jax.enable_x64():
         return mlir.lower_fun(_run_with_x64)(context, *operands, **params)
 
@@ -221,7 +234,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, Arrays]:
     return Program(closed.jaxpr), closed.consts
 
 
-def _embedded_values(jaxpr: core.Jaxpr) -> Iterator[Any]:
+def _embedded_values(jaxpr: Any) -> Iterator[Any]:
     """The numbers that a jaxpr's text rounds or leaves out."""
     for atoms in (jaxpr.outvars, *(each.invars for each in jaxpr.eqns)):
         yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))

@@ -14,13 +14,17 @@ Rows = TypeVar("Rows")
 
 
 def over_slabs(
-    fn: Callable[..., tuple[Total, Rows]], height: int, *tall: Any, order: Array | None = None
+    fn: Callable[..., tuple[Total, Rows]],
+    height: int,
+    *tall: Any,
+    order: Array | None = None,
+    add: Callable[[Array, Array], Array] = jnp.add,
 ) -> tuple[Total, Rows]:
     """Call `fn(fresh, *slabs)` on `height` rows at a time. Sum its first results; join its second.
 
     The last slab overlaps the one before, so nothing is padded. `fresh` marks the rows that no
     earlier slab had, and only those may count in the sum. With `order`, slabs follow that
-    permutation of the rows.
+    permutation of the rows. `add` may be any associative operation that zeros leave alone.
     """
     count = len(jax.tree.leaves(tall)[0])
     if count <= height:
@@ -38,7 +42,7 @@ def over_slabs(
 
     def step(so_far: tuple[Total, Rows], first: Array) -> tuple[tuple[Total, Rows], None]:
         (total, rows), write = visit(first)
-        return (jax.tree.map(jnp.add, so_far[0], total), jax.tree.map(write, so_far[1], rows)), None
+        return (jax.tree.map(add, so_far[0], total), jax.tree.map(write, so_far[1], rows)), None
 
     firsts = jnp.arange(0, count, height, dtype=jnp.int32)
     total, rows = jax.eval_shape(lambda: visit(firsts[0])[0])

@@ -10,8 +10,9 @@ from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.entry import jitted, mask_from_host
-from jaxmask._core.float64 import quick_or_careful
+from jaxmask._core.float64 import Doubt, quick_or_careful
 from jaxmask._core.precision import nan_unless
+from jaxmask._core.slabs import over_slabs
 from jaxmask._diversity.samples import as_samples
 from jaxmask._ops.gram import gram
 from jaxmask._ops.logdet import Factored, determinant, factor_or_doubt
@@ -65,17 +66,26 @@ class _Scaled(NamedTuple):
         return gram(self.x, scales, normalise=False), jnp.eye(self.x.shape[1], dtype=self.x.dtype)
 
 
-def _quick(a: _Scaled) -> tuple[Array, Array]:
+def _quick(a: _Scaled) -> tuple[Array, Doubt]:
     products, identity = a.gram_and_identity()
     factored, doubtful = factor_or_doubt(identity + products)
-    return _rate(products, factored), doubtful
+    return _rate(products, factored), Doubt(doubtful, doubtful)
 
 
 def _careful(a: _Scaled) -> Array:
     """The Gram matrix of large, collapsed samples rounds the identity away; QR does not."""
     products, identity = a.gram_and_identity()
     x, scale = lax.stop_gradient(a)
-    upper = jnp.linalg.qr(jnp.concatenate([jnp.linalg.qr(x, "r") * scale, identity]), "r")
+
+    def triangle(*blocks: Array) -> Array:
+        return jnp.linalg.qr(jnp.concatenate(blocks), "r")
+
+    def of_slab(fresh: Array, rows: Array) -> tuple[Array, None]:
+        return triangle(jnp.where(fresh[:, None], rows * scale, 0)), None
+
+    # In slabs, because QR copies its input twice.
+    upper, _ = over_slabs(of_slab, max(len(x) // 8, 8 * x.shape[1]), x, add=triangle)
+    upper = triangle(upper, identity)
     root = lax.linalg.triangular_solve(upper, identity, left_side=True)
     return _rate(products, Factored.regular(*from_root(root)))
 

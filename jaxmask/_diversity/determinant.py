@@ -3,12 +3,14 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxmask._core.float64 import quick_or_careful
-from jaxmask._core.precision import nan_unless, power_of_two_below
+from jaxmask._core.dispatch import by_platform
+from jaxmask._core.float64 import Doubt, quick_or_careful
+from jaxmask._core.precision import all_finite, nan_unless, power_of_two_below
 from jaxmask._diversity import near_duplicates
 from jaxmask._diversity.kernels import CosineKernel, DistanceKernel, Kernel
 from jaxmask._diversity.near_duplicates import Geometry, assemble
@@ -50,8 +52,11 @@ class _Matrix(NamedTuple):
 def determinant_of(samples: Set, *, log: bool, slack: float | None) -> Array:
     """`det(q K q + jitter * I)` or its log. `slack` is as in `factor`."""
     careful = functools.partial(_careful, log, slack, float(jnp.finfo(samples.x.dtype).eps))
-    quick = functools.partial(_quick, log) if len(samples.x) > CPU.SMALL_SET else None
-    value = quick_or_careful(quick, careful, samples)
+    careful_only = functools.partial(quick_or_careful, None, careful, samples)
+    value = by_platform(
+        {"cpu": careful_only} if len(samples.x) <= CPU.SMALL_SET else {},
+        functools.partial(quick_or_careful, functools.partial(_quick, log), careful, samples),
+    )
     if not samples.has_dual:
         return value
     # Each sample beyond the rank is a factor of the jitter. Of none, `_dual` has taken no log.
@@ -60,12 +65,12 @@ def determinant_of(samples: Set, *, log: bool, slack: float | None) -> Array:
     return jnp.where((extra > 0) & (jitter == 0), singular, value)
 
 
-def _quick(log: bool, samples: Set) -> tuple[Array, Array]:
+def _quick(log: bool, samples: Set) -> tuple[Array, Doubt]:
     matrix, log_factor, geometry = _matrix_of(samples)
     factored, doubtful = factor_or_doubt(matrix)
-    if geometry is not None:
-        doubtful |= near_duplicates.any_within(0.0, geometry)
-    return determinant(log, matrix, factored, log_factor)[0], doubtful
+    # Exact copies are pushed apart, even if jitter keeps the matrix well conditioned.
+    has_copies = doubtful if geometry is None else near_duplicates.any_within(0.0, geometry)
+    return determinant(log, matrix, factored, log_factor)[0], Doubt(doubtful, has_copies)
 
 
 def _careful(log: bool, slack: float | None, rounding: float, samples: Set) -> Array:
@@ -92,7 +97,9 @@ def _matrix_of(samples: Set) -> _Matrix:
     needed = None if kept is None else kept[:, None] & kept[None, :]
     unscaled = distances(x, None, kernel.metric, weights=weights, needed=needed, symmetric=True)
     geometry = Geometry(kernel, x, unscaled, gain, ridge)
-    return _Matrix(geometry.matrix(), nan_unless(jnp.isfinite(x).all(), log_factor), geometry)
+    # Recomputing the similarities is cheaper than holding them across the branch.
+    matrix = jax.checkpoint(Geometry.matrix, prevent_cse=False)(geometry)
+    return _Matrix(matrix, nan_unless(all_finite(x), log_factor), geometry)
 
 
 def _dual(samples: Set) -> _Matrix:
@@ -108,7 +115,7 @@ def _dual(samples: Set) -> _Matrix:
     real = jnp.arange(features, dtype=x.dtype) < features + extra
     few = _matrix_of(Set(x[rows], kernel, jnp.where(real, quality[rows], 0), jitter, real))
     return _Matrix(
-        *(jnp.where(extra > 0, *each) for each in zip((matrix, log_factor), few[:2], strict=True))
+        jnp.where(extra > 0, matrix, few.matrix), jnp.where(extra > 0, log_factor, few.log_factor)
     )
 
 

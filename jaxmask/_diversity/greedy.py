@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxmask._core.precision import matmul, safe_divide
-from jaxmask._core.sharding import is_partitioned, vary_alike
+from jaxmask._core.sharding import vary_alike
 from jaxmask._ops.reduce import lowest
 from jaxmask._ops.tuning import CPU
 
@@ -34,10 +34,10 @@ class Standing(NamedTuple):
 
     gain: Array
     closeness: Array
-    index: Array
+    sample: Array
 
     def beats(self, other: "Standing") -> Array:
-        first = (self.closeness == other.closeness) & (self.index < other.index)
+        first = (self.closeness == other.closeness) & (self.sample < other.sample)
         farther = (self.closeness < other.closeness) | first
         return (self.gain > other.gain) | ((self.gain == other.gain) & farther)
 
@@ -45,7 +45,7 @@ class Standing(NamedTuple):
         gain = self.gain.max()
         closeness = jnp.where(self.gain == gain, self.closeness, jnp.inf)
         return Standing(
-            gain, *(each[0] for each in lowest(closeness, [self.index], (0,), break_ties=True))
+            gain, *(each[0] for each in lowest(closeness, [self.sample], (0,), break_ties=True))
         )
 
 
@@ -124,8 +124,7 @@ def greedy(
     similarity: Similarity, diagonal: Array, quality: Array, k: int, *, floor: float, rounds: bool
 ) -> Selection:
     """The first `k` picks. What is left of a sample must exceed `floor` times its size."""
-    # On partitioned arrays, `top_k` would gather them, or in JAX 0.10 abort the process.
-    in_rounds = rounds and len(diagonal) > 4 * CPU.CANDIDATES and not is_partitioned(diagonal)
+    in_rounds = rounds and len(diagonal) > 4 * CPU.CANDIDATES
     # The last round writes all its rows, wanted or not.
     factor = jnp.zeros((k + in_rounds * CPU.PICKS_PER_ROUND, len(diagonal)), diagonal.dtype)
     zeros = jnp.zeros_like(diagonal)
@@ -159,9 +158,9 @@ def _one_by_one(
 
     def pick(state: tuple[Progress, Standing]) -> tuple[Progress, Standing]:
         progress, best = state
-        picks, samples = best.index[None], progress.samples
+        picks, samples = best.sample[None], progress.samples
         schur = samples.schur[picks]
-        uncertain = schur[0] < _UNCERTAIN * progress.noise * samples.size[best.index]
+        uncertain = schur[0] < _UNCERTAIN * progress.noise * samples.size[best.sample]
         rows, distances = _schur_rows(rows_of, samples, picks)
         progress = progress.extended(picks, rows / jnp.sqrt(schur[0]), distances, jnp.sqrt(schur))
         progress = progress._replace(gain=best.gain, uncertain=progress.uncertain | uncertain)
@@ -178,7 +177,7 @@ def _in_rounds(similarity: Similarity, start: Progress) -> Progress:
         limit = jnp.minimum(progress.made + CPU.PICKS_PER_ROUND, k)
 
         def allowed(made: Array, best: Standing) -> Array:
-            return (made < limit) & best._replace(index=candidates[best.index]).beats(rival)
+            return (made < limit) & best._replace(sample=candidates[best.sample]).beats(rival)
 
         among = Samples(*(each[..., candidates] for each in progress.samples))
         local = _one_by_one(similarity(candidates), progress._replace(samples=among), allowed)
@@ -214,9 +213,10 @@ def _candidates(standings: Standing) -> tuple[Array, Standing]:
         standings.closeness > 0, 1 / (1 + standings.closeness), 1 - standings.closeness
     )
     key = jnp.where(standings.gain == best.gain, tied, standings.gain - best.gain)
-    key = jnp.where(standings.index == best.index, jnp.inf, key)
-    # Without the barrier, XLA folds the sort below into `top_k` and sorts everything.
-    candidates = jnp.sort(lax.optimization_barrier(lax.top_k(key, CPU.CANDIDATES))[1])
+    key = jnp.where(standings.sample == best.sample, jnp.inf, key)
+    # Without the barrier, XLA folds the sort below into `top_k` and sorts everything. One
+    # around both results aborts the partitioner of JAX 0.10.
+    candidates = jnp.sort(lax.optimization_barrier(lax.top_k(key, CPU.CANDIDATES)[1]))
     return candidates, standings._replace(gain=standings.gain.at[candidates].set(0)).best()
 
 

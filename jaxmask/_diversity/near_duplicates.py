@@ -51,7 +51,7 @@ class Geometry(NamedTuple):
 class Parents(NamedTuple):
     """Each point's parent. A point with no close one has ratio 0 and an infinite gap."""
 
-    index: Int[Array, " n"]
+    parent: Int[Array, " n"]
     gap: Float[Array, " n"]
     ratio: Float[Array, " n"]
     is_copy: Bool[Array, " n"]
@@ -62,10 +62,10 @@ class Parents(NamedTuple):
         return cls(zeros.astype(int), zeros + jnp.inf, zeros, zeros.astype(bool))
 
     def subtract(self, rows: Array) -> Array:
-        return rows - self.ratio[:, None] * rows[self.index]
+        return rows - self.ratio[:, None] * rows[self.parent]
 
     def subtract_transposed(self, rows: Array) -> Array:
-        return rows.at[self.index].add(-self.ratio[:, None] * rows)
+        return rows.at[self.parent].add(-self.ratio[:, None] * rows)
 
 
 def any_within(gap: float, geometry: Geometry) -> Array:
@@ -105,11 +105,11 @@ def factor_and_push(
 def _conditioned(geometry: Geometry, parents: Parents) -> Float[Array, "n n"]:
     """The matrix with each parent subtracted from its child's row and column."""
     (kernel, _, _, gain, ridge), distance = geometry, geometry.distance
-    similarity, to_parent = kernel.profile(distance), kernel.profile(distance[parents.index])
-    change = kernel.change(similarity, to_parent, _steps(geometry, parents.index))
+    similarity, to_parent = kernel.profile(distance), kernel.profile(distance[parents.parent])
+    change = kernel.change(similarity, to_parent, _steps(geometry, parents.parent))
     rows = jnp.where((parents.ratio != 0)[:, None], change, similarity)
     rows = gain[:, None] * rows * gain[None, :] + parents.subtract(jnp.diag(ridge))
-    both = rows - parents.ratio[None, :] * rows[:, parents.index]
+    both = rows - parents.ratio[None, :] * rows[:, parents.parent]
     # The second subtraction errs in proportion to the first's gap, so the smaller gap goes first.
     both = jnp.where(parents.gap[:, None] <= parents.gap[None, :], both, both.T)
     # The row of an exact copy has vanished. A 1 stands in, and `_restored` counts it as null.
@@ -136,12 +136,12 @@ def _push_apart(geometry: Geometry, parents: Parents, slope: Array) -> Float[Arr
     """
     x, index = geometry.x, jnp.arange(len(geometry.x))
     scale, _ = geometry.kernel.parameters(x)
-    gains = geometry.gain * geometry.gain[parents.index]
-    size = jnp.where(parents.is_copy, -slope[index, parents.index] * gains / scale, 0)
+    gains = geometry.gain * geometry.gain[parents.parent]
+    size = jnp.where(parents.is_copy, -slope[index, parents.parent] * gains / scale, 0)
     # Unequal lengths separate the copies even on a line, which has only two directions.
     length = jnp.linspace(0.75, 1.25, len(x), dtype=x.dtype)
     away = (size * length)[:, None] * unit_rows(_scrambled(x))
-    return away.at[parents.index].add(-away)
+    return away.at[parents.parent].add(-away)
 
 
 def _scrambled(like: Array) -> Array:
@@ -166,7 +166,7 @@ def _find_parents(geometry: Geometry) -> Parents:
     gap = gaps[index, parent]
     close = gap < _CLOSE
     return Parents(
-        index=parent,
+        parent=parent,
         gap=jnp.where(close, gap, jnp.inf),
         ratio=jnp.where(close, safe_divide(geometry.gain, geometry.gain[parent]), 0),
         is_copy=(gap < jnp.inf) & (geometry.unscaled[index, parent] == 0),

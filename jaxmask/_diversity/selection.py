@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,8 +16,9 @@ from jaxmask._core.checks import ArrayLike, as_int
 from jaxmask._core.directions import unit_rows
 from jaxmask._core.entry import jitted, mask_from_host
 from jaxmask._core.float64 import in_float64
-from jaxmask._core.precision import matmul
+from jaxmask._core.precision import all_finite, matmul
 from jaxmask._core.primitives import Program, trace
+from jaxmask._core.sharding import vary_alike
 from jaxmask._diversity.greedy import Rows, Selection, Similarity, greedy
 from jaxmask._diversity.kernels import (
     CosineKernel,
@@ -121,22 +121,27 @@ def _select(
     floor = is_cosine * (_INPUT_NOISE * float(jnp.finfo(x.dtype).eps)) ** 2
 
     def select(problem: tuple[Array, Any, Array], rounds: bool = True) -> Selection:
-        x, kernel, quality = problem
+        x, kernel, quality = vary_alike(*problem)
         return greedy(*_similarity(kernel, x), quality, rank, floor=floor, rounds=rounds)
 
     chosen, doubtful, deficit = select((x, kernel, quality))
-    sound = jnp.isfinite(x).all() & jnp.isfinite(quality).all() & (deficit < jnp.inf)
+    sound = all_finite(x) & jnp.isfinite(quality).all() & (deficit < jnp.inf)
     if isinstance(kernel, _OwnKernel):
         slack = slack_for(jax.eval_shape(kernel.of_pair, x[0], x[0]).dtype, x.dtype)
     if slack is not None:
         sound &= deficit <= slack
     elif x.dtype != jnp.float64:
-        # Rounds would hold two more wide copies of the samples.
-        wide = functools.partial(select, rounds=is_cosine)
-        redo = functools.partial(
-            in_float64, lambda problem: wide(problem).picks, (x, kernel, quality), chosen
+        quick = chosen
+
+        def widened(problem: Any) -> Array:
+            # With a distance, rounds would hold two more wide copies of the samples.
+            return select(problem, rounds=is_cosine).picks
+
+        chosen = only_if(
+            doubtful & sound,
+            lambda: in_float64(widened, (x, kernel, quality), quick),
+            lambda: quick,
         )
-        chosen = only_if(doubtful & sound, redo, lambda first=chosen: first)
     picks = picks.at[:rank].set(jnp.where(sound, chosen, -1))
     return picks, picks >= 0
 

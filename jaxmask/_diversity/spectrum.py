@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jaxmask._core.derivatives import custom_vjp, first_order_only
 from jaxmask._core.precision import matmul, safe_divide
@@ -19,8 +19,8 @@ class Spectrum(NamedTuple):
     values: Float[Array, " n"]
     sizes: Float[Array, " n"]
 
-    def above_noise(self, entry_error: float, sample_eps: float) -> Bool[Array, " n"]:
-        """Which eigenvalues are real. NaN counts as real.
+    def noise(self, entry_error: float, sample_eps: float) -> Float[Array, " n"]:
+        """How far rounding may have moved each eigenvalue of the matrix.
 
         Args:
             entry_error: The relative error of the matrix's entries.
@@ -30,13 +30,13 @@ class Spectrum(NamedTuple):
         # Many zeros spread further than one. Those that fell below zero show how far.
         measured = -2 * safe_divide(values, sizes).min()
         noise = sizes * jnp.maximum(entry_error, measured)
-        return ~(values <= jnp.maximum(noise, (4 * sample_eps) ** 2 * values.sum()))
+        return jnp.maximum(noise, (4 * sample_eps) ** 2 * values.sum())
 
-    def at_most(self) -> Float[Array, " n"]:
-        """How large the eigenvalues might be. The solver blurs those far below the largest."""
+    def blur(self) -> Float[Array, " n"]:
+        """How far the solver may have moved them: it mixes those far below the largest."""
         values = jnp.abs(lax.stop_gradient(self.values))
-        blur = jnp.finfo(values.dtype).eps * values.max()
-        return values + blur * safe_divide(blur, jnp.maximum(values, blur))
+        error = jnp.finfo(values.dtype).eps * values.max() / 4  # as measured with LAPACK
+        return error * safe_divide(error, jnp.maximum(values, error))
 
 
 def _eigenpairs(matrix: Array) -> tuple[Spectrum, Array]:

@@ -5,14 +5,21 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.entry import jitted, mask_from_host
-from jaxmask._core.float64 import quick_or_careful
-from jaxmask._core.precision import nan_unless, power_of_two_below, safe_divide, safe_sqrt
+from jaxmask._core.float64 import Doubt, quick_or_careful
+from jaxmask._core.precision import (
+    all_finite,
+    nan_unless,
+    power_of_two_below,
+    safe_divide,
+    safe_sqrt,
+)
 from jaxmask._diversity.kernels import CosineKernel, DistanceKernel, Kernel, with_device_leaves
 from jaxmask._diversity.samples import per_sample
 from jaxmask._diversity.sources import KernelLike, as_set, resolve
@@ -22,8 +29,9 @@ from jaxmask._ops.gram import gram
 # Entries are taken to be off by this many roundings, and by more if they are long sums.
 _NOISE = 4
 _LONGEST_SUM = 2048
-# Rounding may move the entropy by this share of it, before float64 takes over.
-_NEGLIGIBLE = 1e-5
+# Rounding may move the entropy and its gradient by these shares, before float64 takes over.
+_VALUE_ERROR = 1e-4
+_GRADIENT_ERROR = 3e-4
 
 
 def vendi_score(
@@ -77,7 +85,7 @@ def _vendi(
     score = functools.partial(_score, slack, float(jnp.finfo(x.dtype).eps))
     valid = order >= 0
     if isinstance(kernel, DistanceKernel):
-        valid &= jnp.isfinite(x).all()
+        valid &= all_finite(x)
     return nan_unless(valid, quick_or_careful(score, lambda wide: score(wide)[0], samples))
 
 
@@ -99,7 +107,7 @@ class _Weighted(NamedTuple):
         return roots[:, None] * similarity * roots[None, :]
 
 
-def _score(slack: float | None, sample_eps: float, samples: _Weighted) -> tuple[Array, Array]:
+def _score(slack: float | None, sample_eps: float, samples: _Weighted) -> tuple[Array, Doubt]:
     """The score, and whether the eigenvalues' errors might matter."""
     x, kernel, weights, order = samples
     eigen = spectrum(samples.matrix())
@@ -107,18 +115,27 @@ def _score(slack: float | None, sample_eps: float, samples: _Weighted) -> tuple[
     # A given matrix was rounded as the samples were.
     eps = sample_eps if kernel is None else float(jnp.finfo(x.dtype).eps)
     in_rank = jnp.arange(len(eigen.values), 0, -1) <= jnp.count_nonzero(weights)
-    real = eigen.above_noise(max(_NOISE, terms**0.5) * eps, sample_eps) & in_rank
-    entropy = _renyi_entropy(eigen.values, real, order)
-    score = jnp.where(real.any(), jnp.exp(entropy), 0)
+    noise = eigen.noise(max(_NOISE, terms**0.5) * eps, sample_eps)
+    real = in_rank & ~(eigen.values <= noise)
+    score = jnp.where(real.any(), jnp.exp(_renyi_entropy(eigen.values, real, order)), 0)
     if slack is not None:
         score = nan_unless(eigen.values.min() >= -slack * eigen.values.max(), score)
 
-    doubt = jnp.abs(_renyi_entropy(eigen.at_most(), in_rank, order) - entropy)
-    doubtful = doubt > _NEGLIGIBLE * jnp.minimum(entropy, 1)
-    if isinstance(kernel, DistanceKernel):
-        # Where a distance has a corner, the tiniest eigenvalue still has a large gradient.
-        doubtful |= (in_rank & ~real).any()
-    return score, doubtful
+    values, order = lax.stop_gradient((eigen.values, order))
+    sizes = jnp.maximum(jnp.abs(values), eps * noise)
+    variants = jnp.stack([values, sizes + eigen.blur(), jnp.where(real, values + noise, sizes)])
+    entropies, slopes = jax.vmap(jax.value_and_grad(_renyi_entropy), (0, 0, None))(
+        variants, jnp.stack([real, in_rank, in_rank]), order
+    )
+    doubtful = jnp.abs(entropies[1] - entropies[0]) > _VALUE_ERROR * jnp.minimum(entropies[0], 1)
+    if kernel is None:
+        return score, Doubt(doubtful, doubtful)
+    # A small eigenvalue follows the samples by its square root, or in full at a distance's corner.
+    gain = jnp.sqrt(sizes * values.sum()) if isinstance(kernel, CosineKernel) else values.max()
+    size, error = jnp.linalg.norm(
+        jnp.stack([slopes[0] * gain, (slopes[2] - slopes[0]) * gain]), axis=1
+    )
+    return score, Doubt(doubtful, error > _GRADIENT_ERROR * jnp.maximum(size, 0.01))
 
 
 def _renyi_entropy(values: Array, real: Array, order: Array) -> Array:

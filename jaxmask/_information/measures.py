@@ -91,9 +91,9 @@ def _forward(source: Source, channel: Matrix, totals: Source) -> tuple[Array, An
     ratio = channel / (jnp.where(unused, 1, output) * totals[:, None])
     ratio = jnp.where(unused, jnp.where(channel == 0, 1, 1 / info.tiny), ratio)
     log_ratio = jnp.log(jnp.clip(ratio, info.tiny, 1 / info.tiny))
-    # Less its tangent at `ratio == 1`, which sums to zero, no term is negative. So a weak channel
-    # keeps its digits.
-    by_symbol = (channel * log_ratio - (ratio - 1) * output * totals[:, None]).sum(1) / totals
+    # Less its tangent at `ratio == 1`, which sums to zero, the logarithm is blind to the
+    # rounding of `output`. So a weak channel keeps its digits.
+    by_symbol = (channel * log_ratio).sum(1) / totals - ((ratio - 1) * output).sum(1)
     nats = (source * by_symbol).sum()
     # Second derivatives pass through this value, and must not see it clipped.
     return nats - lax.stop_gradient(jnp.minimum(nats, 0)), (source / totals, by_symbol, log_ratio)

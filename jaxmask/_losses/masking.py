@@ -62,7 +62,7 @@ def _masked_loss(
     result = _call(lambda: fn(*with_arrays(filled), **keywords), anything_kept)
 
     has_aux = isinstance(result, tuple) and len(result) == 2
-    losses = result[0] if has_aux else result
+    losses: Any = result[0] if has_aux else result
     if where is not None and jnp.ndim(losses) < np.ndim(where):
         raise ValueError(
             f"`where` has shape {np.shape(where)}, but `fn` gave shape {jnp.shape(losses)}. "

@@ -106,7 +106,7 @@ def soft_argmax(
 def _as_bins(
     values: ArrayLike, axis: Axis, window: int | None, top_k: int | None, *, maximise: bool
 ) -> Bins:
-    axes = as_axes("axis", axis, jnp.ndim(values))
+    axes = as_axes("axis", axis, np.ndim(values))
     if not axes:
         raise ValueError(f"`axis={axis}` names no axis. Name the axis of the bins.")
     return Bins(

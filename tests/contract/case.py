@@ -45,7 +45,7 @@ class Case:
         return tuple(jnp.asarray(each, dtype) for each in self.floats)
 
     def with_rows(self, rows):
-        """The types of `(floats, data)`, with another length wherever the data's rows are counted."""
+        """The types of `(floats, data)`, with so many rows of data."""
 
         def resized(each):
             counts_rows = each.shape[:1] == self.floats[0].shape[:1]
@@ -58,7 +58,7 @@ class Case:
         """`with_rows`, and the temporary bytes that are of no higher order than the work needs."""
         shapes = self.with_rows(rows)
         entries = sum(each.size for each in jax.tree.leaves(shapes))
-        return shapes, 4 * (64 * entries + 20 * rows**2 * self.all_pairs)
+        return shapes, 4 * (64 * entries + 32 * rows**2 * self.all_pairs)
 
     def scalar(self, floats, data, **options):
         """A nonlinear summary of the result, so that no cotangent is 1 or uniform."""

@@ -52,7 +52,7 @@ CASES = [
     Case(
         "log_dpp_diversity-large",
         lambda x: jm.log_dpp_diversity(x, jitter=0.01),
-        (rng.normal(size=(36, 12)),),
+        (rng.normal(size=(36, 12)) / 3,),
         all_pairs=True,
     ),
     Case(

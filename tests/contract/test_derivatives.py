@@ -92,7 +92,8 @@ def test_jacfwd_and_linearize(case):
     assert_close(both(first), (gradient, np.sum(gradient * along)), 1e-9, atol=1e-14)
 
 
-@every_case(lambda case: case.name != "expected_distortion")
+# The product's stands inside a primitive, and autodiff does as well for the expected distortion.
+@every_case(lambda case: not case.follows_matmul and case.name != "expected_distortion")
 def test_a_custom_vjp_serves_the_gradient(case):
     traced = jax.make_jaxpr(case.scalar)(case.arrays(), case.data)
     assert "custom_vjp_call" in str(traced)

@@ -53,7 +53,6 @@ def with_jitter(kernel):
     return functools.partial(jm.log_dpp_diversity, kernel=kernel, jitter=1e-4)
 
 
-JITTER = 1e-4 * np.eye(SHAPE[0])
 FORMULAS = {
     "nonzero_mean": (jm.nonzero_mean, lambda x: x.sum() / (x != 0).sum()),
     "masked_mean": (
@@ -73,11 +72,11 @@ FORMULAS = {
     ),
     "gaussian determinant": (
         with_jitter(jm.ExponentialKernel("sqeuclidean", 40.0)),
-        lambda x: log_det(jnp.exp(-distances(x, "sqeuclidean") / 40) + JITTER),
+        lambda x: log_det(jnp.exp(-distances(x, "sqeuclidean") / 40) + 1e-4 * jnp.eye(len(x))),
     ),
     "cosine determinant": (
         with_jitter(jm.CosineKernel()),
-        lambda x: log_det(1 - distances(x, "cosine") + JITTER),
+        lambda x: log_det(1 - distances(x, "cosine") + 1e-4 * jnp.eye(len(x))),
     ),
     "vendi_score": (jm.vendi_score, vendi),
     "coding_rate": (jm.coding_rate, lambda x: log_det(jnp.eye(20) + 80 / len(x) * x.T @ x) / 2),

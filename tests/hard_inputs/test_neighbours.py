@@ -1,4 +1,4 @@
-"""Neither a neighbour under `vmap` nor sharding changes a result, on either side of each threshold."""
+"""No neighbour under `vmap`, sharding or size threshold changes a result."""
 
 import functools
 

@@ -110,7 +110,7 @@ def test_vendi_pushes_a_collapsed_set_apart(kernel):
 
 
 def test_coding_rate_of_large_copies():
-    x = np.tile(1e7 * normal(2, 8), (10, 1))
+    x = np.tile(1e7 * normal(2, 8), (75, 1))
     assert_close(jm.coding_rate(x), exact_coding_rate(x, 0.5)[0])
 
 

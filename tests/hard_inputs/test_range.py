@@ -1,4 +1,4 @@
-"""No intermediate leaves float32's range where the result would not, and no row sets another's scale."""
+"""No intermediate overflows where the result would not, and no row sets another's scale."""
 
 import jax
 import jax.numpy as jnp

@@ -256,8 +256,8 @@ def test_no_scatter_repeats_an_index_that_it_promises_is_unique(monkeypatch):
             seen.append(np.ravel(indices))
         return scatter(array, indices, updates, **params)
 
-    w = random_matrix(UNEVEN)
-    plan = Plan(layout(UNEVEN), False, None, CPU.PRODUCT)
+    w = random_matrix(jm.BlockPattern.from_block_mask(np.tri(27, dtype=bool), 1))
+    plan = Plan(layout(w.pattern), False, None, CPU.PRODUCT)
     monkeypatch.setattr(jax.lax.scatter_p, "impl", spy)
     with jax.disable_jit():
         jax.grad(lambda blocks: by_line.multiply(jnp.ones((2, 27)), blocks, plan).sum())(w.blocks)

@@ -59,7 +59,8 @@ def squared_distances(
         return only(~((margin > info.tiny / info.eps) & (margin < jnp.inf)))
 
     # The gradient subtracts the points, not their squares, and so loses half the bits.
-    return squares, *any_of(cancels(_CANCELLATION), cancels(_CANCELLATION**2))
+    doubtful, gradient_doubtful = any_of(cancels(_CANCELLATION), cancels(_CANCELLATION**2))
+    return squares, doubtful, gradient_doubtful
 
 
 def gradients(

@@ -11,9 +11,8 @@ from jaxtyping import Float
 from jaxmask._core.branching import any_in_batch
 from jaxmask._core.directions import weighted
 from jaxmask._core.dispatch import at_most
-from jaxmask._core.sharding import vary_alike
 from jaxmask._ops.distances.reference import Metric
-from jaxmask._ops.reduce import sum_over
+from jaxmask._ops.reduce import any_of, sum_over
 from jaxmask._ops.tuning import CPU
 
 
@@ -34,19 +33,16 @@ def distances(
     # underflow in a small one. Coordinates that this clips are equal within any such pair.
     info = jnp.finfo(x.dtype)
     large = 2.0 ** (info.maxexp * 3 // 4)
-    scales = jnp.array([1, 1 / large, large], x.dtype)
+    scales, limits = jnp.array([[1 / large, large], [jnp.inf, large]], x.dtype)
 
-    def measure(attempt: Array, so_far: Array) -> Array:
-        scale = scales[attempt]
-        scaled = (
-            jnp.where(attempt == 2, jnp.clip(each * scale, -large, large), each * scale)
-            for each in (x, y)
-        )
-        failed = jnp.where(attempt == 1, so_far == jnp.inf, so_far < (info.tiny / info.eps) ** 0.5)
+    def remeasure(attempt: Array, so_far: Array) -> Array:
+        scale, limit = scales[attempt], limits[attempt]
+        scaled = (jnp.clip(each * scale, -limit, limit) for each in (x, y))
+        failed = jnp.where(attempt == 0, so_far == jnp.inf, so_far < (info.tiny / info.eps) ** 0.5)
         return jnp.where(failed, jnp.sqrt(squares(*scaled)) * (1 / scale), so_far)
 
-    zeros, _ = vary_alike(jnp.zeros((x.shape[0], y.shape[0]), x.dtype), (x, y, weights))
-    return lax.fori_loop(0, jnp.where(any_in_batch(is_extreme), 3, 1), measure, zeros)
+    attempts = jnp.where(any_in_batch(is_extreme), 2, 0)
+    return lax.fori_loop(0, attempts, remeasure, jnp.sqrt(squares(x, y)))
 
 
 def has_extremes(points: Array, weights: Array | None) -> Array:
@@ -54,7 +50,7 @@ def has_extremes(points: Array, weights: Array | None) -> Array:
     info = jnp.finfo(points.dtype)
     sizes = weighted(jnp.abs(points), None if weights is None else jnp.sqrt(weights))
     too_small = (sizes > 0) & (sizes < info.tiny**0.5 / info.eps)
-    return (too_small | (sizes > info.max**0.5 / 2**14)).any()
+    return jnp.logical_or(*any_of(too_small, sizes > info.max**0.5 / 2**14))
 
 
 def _over_features(
@@ -62,11 +58,12 @@ def _over_features(
 ) -> Float[Array, "n m"]:
     """`sum(term(x[i] - y[j], weights))` for every pair."""
 
+    if at_most(x.shape[0], 1):  # not worth a transpose
+        return term(x[:, None] - y[None], 1.0 if weights is None else weights[None, None]).sum(-1)
+
     def one_feature(x: Array, y: Array, weight: Array | float = 1.0) -> Array:
         return term(x[:, None] - y[None, :], weight)
 
-    if at_most(x.shape[0], 1):  # not worth a transpose
-        return jax.vmap(one_feature, -1, -1)(x, y, *jax.tree.leaves(weights)).sum(-1)
     return sum_over(one_feature, x.T, y.T, *jax.tree.leaves(weights))
 
 

@@ -101,7 +101,8 @@ def _value(
     others = x if y is None else y
 
     def is_extreme() -> Array:
-        return direct.has_extremes(x, weights) | direct.has_extremes(others, weights)
+        flags = [direct.has_extremes(points, weights) for points in jax.tree.leaves((x, y))]
+        return functools.reduce(jnp.logical_or, flags)
 
     return _measure_to(metric, others, weights)(x, _only(needed, y is None), is_extreme)
 
@@ -135,8 +136,10 @@ def _backward(metric: Metric, symmetric: bool, saved: Any, cotangents: Any) -> t
             return 2 * along(x, x, coefficients, result), None
         return along(x, x, coefficients + coefficients.T, result), None
 
+    centre = by_matmul.centre_of(others)  # outside the branch, where XLA shares it with `_value`
+
     def from_matmuls() -> tuple[Array, Array | None]:
-        grad_x, grad_y = by_matmul.gradients(coefficients, x, others, by_matmul.centre_of(others))
+        grad_x, grad_y = by_matmul.gradients(coefficients, x, others, centre)
         if y is not None:
             return grad_x, grad_y
         return 2 * grad_x if symmetric else grad_x + grad_y, None

@@ -28,4 +28,9 @@ def _forward(normalise: bool, x: Array, scales: Array) -> tuple[Array, Any]:
     return GRAM(*operands), operands
 
 
-_gram = custom_vjp(_forward, lambda _, saved, cotangent: GRADIENTS(*saved, cotangent), static=1)
+def _backward(normalise: bool, saved: Any, cotangent: Array) -> tuple[Array, Array]:
+    x, scales, normalisers = saved
+    return GRADIENTS(x, scales, normalisers, cotangent)
+
+
+_gram = custom_vjp(_forward, _backward, static=1)

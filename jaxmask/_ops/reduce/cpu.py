@@ -44,7 +44,7 @@ def sums(terms: Arrays, axes: Axes, *, costly: bool = False) -> Arrays:
 
 
 def suits_shrunk_sum(total: Array, terms: Callable[[], Array], axes: Axes) -> bool:
-    return not at_most(jax.eval_shape(terms).size, CPU.FEW_TERMS)
+    return not at_most(jax.eval_shape(terms).size, CPU.TINY_REDUCTION)
 
 
 def shrunk_sum(total: Array, terms: Callable[[], Array], axes: Axes) -> Array:

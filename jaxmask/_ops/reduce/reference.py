@@ -20,7 +20,7 @@ def sums(terms: Arrays, axes: Axes, *, costly: bool = False) -> Arrays:
 
     `costly` says that the terms take an exponential or the like to compute.
     """
-    return tuple(term.sum(axes, terms[0].dtype, keepdims=True) for term in terms)
+    return tuple(jnp.expand_dims(term.sum(axes, terms[0].dtype), axes) for term in terms)
 
 
 def shrunk_sum(total: Array, terms: Callable[[], Array], axes: Axes) -> Array:

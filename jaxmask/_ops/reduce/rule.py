@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmask._core.derivatives import custom_vjp
@@ -57,9 +58,12 @@ def lowest(costs: Array, labels: Sequence[Array], axes: Axes, *, break_ties: boo
 
 def any_of(*flags: Array) -> tuple[Array, ...]:
     """`any()` of each of two or more different matrices, which are never written to memory."""
-    if not at_most(flags[0].size, CPU.FEW_TERMS):
-        flags = tuple(count > 0 for count in count_by_row(*flags))
-    return tuple(each.any() for each in flags)
+    if at_most(flags[0].size, CPU.FEW_TERMS):
+        # One reduction in all. A CPU charges for each one in a program, even in a branch not taken.
+        return lax.reduce(
+            flags, (np.False_,) * len(flags), lambda a, b: tuple(map(jnp.logical_or, a, b)), (0, 1)
+        )
+    return tuple(count.any() for count in count_by_row(*flags))
 
 
 def count_by_row(*flags: Array) -> Arrays:

@@ -55,7 +55,7 @@ def softmax(
     Pass the largest score as `peak` if it is known already.
     """
     if peak is None:
-        peak = lax.stop_gradient(scores).max(axes, keepdims=True)
+        peak = jnp.expand_dims(lax.stop_gradient(scores).max(axes), axes)
     peak = jnp.where(peak == -jnp.inf, 0, peak)
     weights = exp(log_weights(scores, peak, temperature))
     total, *moments = sums([weights, *(weights * x for x in values)], axes, costly=bool(values))
