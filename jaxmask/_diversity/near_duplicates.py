@@ -8,12 +8,13 @@ the determinant and removes the ill-conditioning, provided the differences come 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxmask._core.branching import only_if
-from jaxmask._core.directions import unit_rows, weighted
+from jaxmask._core.directions import unit_rows
 from jaxmask._core.precision import divide, power_of_two_below, safe_divide
 from jaxmask._diversity.kernels import DistanceKernel
 from jaxmask._ops.distances import Metric
@@ -180,7 +181,7 @@ def _steps(geometry: Geometry, parent: Array) -> Float[Array, "n n"]:
     x = unit_rows(x, weights) if kernel.metric == "cosine" else x
     # In units near the scale, no product of two differences that matters leaves the dtype's range.
     unit = power_of_two_below(scale if kernel.metric in ("euclidean", "manhattan") else scale**0.5)
-    steps = _summed_steps(kernel.metric, x, x[parent], weights, 1 / unit) * unit / scale
+    steps = _summed_steps(kernel.metric, x, parent, weights, 1 / unit) * unit / scale
     if kernel.metric == "manhattan":
         return steps
     if kernel.metric == "euclidean":
@@ -200,11 +201,12 @@ def _summed_steps(
 ) -> Array:
     """The change in the sum of absolute or squared differences, factored so as not to cancel."""
 
-    def term(child: Array, parent: Array, factor: Array) -> Array:
-        other, child, parent = child[None, :], child[:, None], parent[:, None]
+    def term(feature: Array, weight: Array | float = 1.0) -> Array:
+        other, child, parent = feature[None, :], feature[:, None], feature[parents, None]
+        factor = (child - parent) * shrink
         if metric == "manhattan":
             other = jnp.clip(other, jnp.minimum(child, parent), jnp.maximum(child, parent))
-        return factor[:, None] * (((child - other) + (parent - other)) * shrink)
+            factor = jnp.sign(child - parent)
+        return weight * factor * (((child - other) + (parent - other)) * shrink)
 
-    factors = jnp.sign(x - parents) if metric == "manhattan" else (x - parents) * shrink
-    return sum_over(term, x.T, parents.T, weighted(factors, weights).T)
+    return sum_over(term, x.T, *jax.tree.leaves(weights))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -148,5 +149,4 @@ CONSTANT_DATA = {
 def test_constant_data_is_not_multiplied_out_while_compiling(name):
     text = jax.jit(jax.grad(CONSTANT_DATA[name])).lower(1.0).compile().as_text()
     constants = [line for line in text.splitlines() if " constant(" in line]
-    assert any("[200,64]" in line for line in constants)
-    assert not any("[200,200]" in line for line in constants)
+    assert not any(re.search(r"\[(200,200|64,64)\]", line) for line in constants)

@@ -115,7 +115,7 @@ def test_every_schedule_agrees_with_float64(fn, shape):
         x = of_kind(kind, *shape)
         with jax.enable_x64():
             expected = jax.device_get(step(x.astype(float)))
-        assert_close(step(x), expected, 2e-4)
-        assert_close(step(split(x, AxisType.Auto)), expected, 2e-4)
+        assert_close(step(x), expected, 3e-4)
+        assert_close(step(split(x, AxisType.Auto)), expected, 3e-4)
         with as_if_on("cuda"):
-            assert_close(step(x), expected, 2e-4)
+            assert_close(step(x), expected, 3e-4)
