@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmask._core.primitives import is_traced
+from jaxmask._core.precision import unfolded
+from jaxmask._core.primitives import is_eager, is_traced
 from jaxmask._core.sharding import on_any_mesh
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Converter = Callable[[str, Any], Any]
+# XLA takes about a microsecond per entry to fold a reduction.
+_SLOW_TO_FOLD = 2**14
 
 
 def jitted(*static: str, **converters: Converter) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -30,22 +33,52 @@ def jitted(*static: str, **converters: Converter) -> Callable[[Callable[P, R]], 
 
     def decorate(fn: Callable[P, R]) -> Callable[P, R]:
         names = list(inspect.signature(fn).parameters)
-        compiled = jax.jit(on_any_mesh(fn), static_argnames=static)
+
+        @functools.cache
+        def compiled(constants: tuple[str, ...]) -> Callable[..., R]:
+            @functools.wraps(fn)
+            def body(*args: Any, **kwargs: Any) -> R:
+                def hide(name: str, value: Any) -> Any:
+                    return unfolded(value) if name in constants else value
+
+                args, kwargs = _map_named(hide, names, args, kwargs)
+                return fn(*args, **kwargs)
+
+            return jax.jit(on_any_mesh(body), static_argnames=static)
 
         def convert(name: str, value: Any) -> Any:
             return converters.get(name, from_host)(name, value)
 
         @functools.wraps(fn)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return compiled(
-                *map(convert, names, args),
-                *args[len(names) :],
-                **{name: convert(name, value) for name, value in kwargs.items()},
-            )
+        def call(*given: P.args, **keywords: P.kwargs) -> R:
+            args, kwargs = _map_named(convert, names, given, keywords)
+            return compiled(_large_constants(names, args, kwargs))(*args, **kwargs)
 
         return call
 
     return decorate
+
+
+def _map_named(
+    fn: Converter, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any]:
+    positional = (*map(fn, names, args), *args[len(names) :])
+    return positional, {name: fn(name, value) for name, value in kwargs.items()}
+
+
+def _large_constants(
+    names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[str, ...]:
+    """The arrays that the caller's own `jit` would compile in, and XLA would be slow to fold."""
+    if is_eager():
+        return ()
+    named = dict(zip(names, args, strict=False)) | kwargs
+    return tuple(
+        name
+        for name, value in named.items()
+        if not is_traced(value)
+        and any(np.size(leaf) > _SLOW_TO_FOLD for leaf in jax.tree.leaves(value))
+    )
 
 
 def from_host(name: str, value: Any) -> Any:

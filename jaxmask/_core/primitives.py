@@ -21,9 +21,16 @@ from jax.interpreters import ad, batching, mlir
 Arrays = Sequence[Array]
 Types = tuple[Any, ...]
 
+_NO_TRACE = core.get_opaque_trace_state()
+
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_eager() -> bool:
+    """Whether no `jit`, `grad` or other transformation is tracing."""
+    return core.get_opaque_trace_state() == _NO_TRACE
 
 
 def _primitive(name: str, run: Callable[..., Arrays], batch: Callable[..., Any]) -> core.Primitive:

@@ -16,7 +16,7 @@ from jaxmask._diversity.kernels import CosineKernel, DistanceKernel, Kernel
 from jaxmask._diversity.near_duplicates import Geometry, assemble
 from jaxmask._ops.distances import distances
 from jaxmask._ops.gram import gram
-from jaxmask._ops.logdet import determinant, factor, factor_or_doubt
+from jaxmask._ops.logdet import Factored, determinant, factor, factor_or_doubt
 from jaxmask._ops.tuning import CPU
 
 
@@ -52,6 +52,10 @@ class _Matrix(NamedTuple):
 def determinant_of(samples: Set, *, log: bool, slack: float | None) -> Array:
     """`det(q K q + jitter * I)` or its log. `slack` is as in `factor`."""
     careful = functools.partial(_careful, log, slack, float(jnp.finfo(samples.x.dtype).eps))
+    if isinstance(samples.kernel, DistanceKernel) and samples.kernel.metric == "euclidean":
+        # This distance has a corner in every direction, so subtracting each point's nearest leaves
+        # a well-conditioned matrix in any dtype.
+        return careful(samples)
     careful_only = functools.partial(quick_or_careful, None, careful, samples)
     value = by_platform(
         {"cpu": careful_only} if len(samples.x) <= CPU.SMALL_SET else {},
@@ -77,12 +81,16 @@ def _careful(log: bool, slack: float | None, rounding: float, samples: Set) -> A
     matrix, log_factor, geometry = _matrix_of(samples)
     if geometry is None:
         return determinant(log, matrix, factor(matrix, slack), log_factor)[0]
-    factored, push = near_duplicates.factor_and_push(lax.stop_gradient(geometry), rounding)
-    value, slope = determinant(log, matrix, factored, log_factor)
-    # Zero, with the push as its gradient.
-    return value + jnp.sum(
-        push(lax.stop_gradient(slope)) * (samples.x - lax.stop_gradient(samples.x))
+
+    def gradient_of(factored: Factored) -> Array:
+        return determinant(log, factored.inverse, factored, lax.stop_gradient(log_factor))[1]
+
+    factored, push = near_duplicates.factor_and_push(
+        lax.stop_gradient(geometry), rounding, gradient_of
     )
+    # Zero, with the push as its gradient.
+    pushed = jnp.sum(push * (samples.x - lax.stop_gradient(samples.x)))
+    return determinant(log, matrix, factored, log_factor)[0] + pushed
 
 
 def _matrix_of(samples: Set) -> _Matrix:

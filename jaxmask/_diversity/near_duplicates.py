@@ -18,7 +18,7 @@ from jaxmask._core.directions import unit_rows
 from jaxmask._core.precision import divide, power_of_two_below, safe_divide
 from jaxmask._diversity.kernels import DistanceKernel
 from jaxmask._ops.distances import Metric
-from jaxmask._ops.logdet import Factored, factor
+from jaxmask._ops.logdet import Factored, factor_regular, refactor_if
 from jaxmask._ops.reduce import any_of, sum_over
 
 # Nearer than this, in units of the scale, a plain float32 determinant starts to lose digits.
@@ -57,11 +57,6 @@ class Parents(NamedTuple):
     ratio: Float[Array, " n"]
     is_copy: Bool[Array, " n"]
 
-    @classmethod
-    def none(cls, geometry: Geometry) -> "Parents":
-        zeros = jnp.zeros_like(geometry.gain)
-        return cls(zeros.astype(int), zeros + jnp.inf, zeros, zeros.astype(bool))
-
     def subtract(self, rows: Array) -> Array:
         return rows - self.ratio[:, None] * rows[self.parent]
 
@@ -76,36 +71,29 @@ def any_within(gap: float, geometry: Geometry) -> Array:
 
 
 def factor_and_push(
-    geometry: Geometry, rounding: float
-) -> tuple[Factored, Callable[[Array], Float[Array, "n d"]]]:
-    """The factors, and a function from the gradient in the matrix to the push on exact copies.
+    geometry: Geometry, rounding: float, gradient_of: Callable[[Factored], Array]
+) -> tuple[Factored, Float[Array, "n d"]]:
+    """The factors, and the push on exact copies, given how to read the gradient in the matrix.
 
     `rounding` is that of the result. A wider working dtype holds closer points without help.
     """
     close = any_within(_CLOSE * float(jnp.finfo(geometry.x.dtype).eps) / rounding, geometry)
+    matrix = only_if(close, lambda: _conditioned(geometry), geometry.matrix)
+    regular, singular = factor_regular(matrix)
 
-    def with_parents() -> tuple[Array, Parents]:
+    def careful() -> tuple[Factored, Array]:
         parents = _find_parents(geometry)
-        return _conditioned(geometry, parents), parents
+        factored = refactor_if(regular, singular, matrix)
+        factored = only_if(close, lambda: _restored(factored, parents), lambda: factored)
+        return factored, _push_apart(geometry, parents, gradient_of(factored))
 
-    matrix, parents = only_if(
-        close, with_parents, lambda: (geometry.matrix(), Parents.none(geometry))
-    )
-    factored = factor(matrix)
-
-    def push(slope: Array) -> Array:
-        return only_if(
-            parents.is_copy.any(),
-            lambda: _push_apart(geometry, parents, slope),
-            lambda: jnp.zeros_like(geometry.x),
-        )
-
-    return only_if(close, lambda: _restored(factored, parents), lambda: factored), push
+    return only_if(close | singular, careful, lambda: (regular, jnp.zeros_like(geometry.x)))
 
 
-def _conditioned(geometry: Geometry, parents: Parents) -> Float[Array, "n n"]:
+def _conditioned(geometry: Geometry) -> Float[Array, "n n"]:
     """The matrix with each parent subtracted from its child's row and column."""
     (kernel, _, _, gain, ridge), distance = geometry, geometry.distance
+    parents = _find_parents(geometry)
     similarity, to_parent = kernel.profile(distance), kernel.profile(distance[parents.parent])
     change = kernel.change(similarity, to_parent, _steps(geometry, parents.parent))
     rows = jnp.where((parents.ratio != 0)[:, None], change, similarity)

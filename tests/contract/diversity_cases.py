@@ -51,8 +51,10 @@ CASES = [
     ),
     Case(
         "log_dpp_diversity-large",
-        lambda x: jm.log_dpp_diversity(x, jitter=0.01),
-        (rng.normal(size=(36, 12)) / 3,),
+        lambda x, scale: jm.log_dpp_diversity(
+            x, kernel=jm.InverseKernel("sqeuclidean", scale), jitter=0.01
+        ),
+        (rng.normal(size=(36, 12)), 8.0),
         all_pairs=True,
     ),
     Case(

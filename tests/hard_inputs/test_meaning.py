@@ -135,11 +135,15 @@ def test_a_mask_on_either_side_of_the_cosine_kernels_rank(count, jitter):
 
 
 X, LABELS = normal(200, 64), np.arange(200) % 7
+WIDE = np.random.default_rng(0).dirichlet(np.ones(300), 200).astype(np.float32)
 CONSTANT_DATA = {
     "log_dpp_diversity": lambda s: jm.log_dpp_diversity(X, kernel=jm.InverseKernel(scale=s)),
     "vendi_score": lambda s: jm.vendi_score(X, order=s),
     "coding_rate": lambda s: jm.coding_rate(X, eps=s),
     "kernel": lambda s: jm.ExponentialKernel(scale=s)(X).sum(),
+    "cross_entropy": lambda s: jm.cross_entropy(WIDE, LABELS, label_smoothing=s),
+    "masked_mean": lambda s: jm.masked_mean(s * WIDE, weights=WIDE, axis=1).sum() ** 2,
+    "mutual_information": lambda s: jm.mutual_information(s * jnp.full(200, 0.005), WIDE),
     "triplet_loss": lambda s: jm.triplet_loss(X, LABELS, margin=s),
     "contrastive_loss": lambda s: jm.contrastive_loss(X, LABELS, neg_margin=s),
 }
@@ -149,4 +153,6 @@ CONSTANT_DATA = {
 def test_constant_data_is_not_multiplied_out_while_compiling(name):
     text = jax.jit(jax.grad(CONSTANT_DATA[name])).lower(1.0).compile().as_text()
     constants = [line for line in text.splitlines() if " constant(" in line]
-    assert not any(re.search(r"\[(200,200|64,64)\]", line) for line in constants)
+    # Neither a product of the samples nor a float per row has become a constant.
+    folded = r"\[(200,200|64,64)\]|f32\[200(,1)?\]"
+    assert not [line for line in constants if re.search(folded, line)]

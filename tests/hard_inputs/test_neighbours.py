@@ -74,7 +74,10 @@ THRESHOLDS = {
         lambda x: jm.cross_entropy(x, jnp.arange(8)),
         [(8, CPU.WIDE_SOFTMAX - k) for k in (0, 1)],
     ),
-    "small set": (jm.log_dpp_diversity, around(CPU.SMALL_SET, 24)),
+    "small set": (
+        functools.partial(jm.log_dpp_diversity, kernel=jm.InverseKernel("sqeuclidean")),
+        around(CPU.SMALL_SET, 24),
+    ),
     "cholesky leaf": (jm.log_dpp_diversity, around(CPU.CHOLESKY_LEAF, 24)),
     "dual determinant": (
         functools.partial(jm.log_dpp_diversity, kernel=jm.CosineKernel(), jitter=0.01),

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jaxmask as jm
 from jaxmask._core.dispatch import as_if_on
 from tests.contract.test_devices import make_mesh
-from tests.data import normal
+from tests.data import KINDS, normal, of_kind
 from tests.diversity import reference
 from tests.diversity.test_spectra import exact_coding_rate
 from tests.helpers import assert_close
@@ -125,3 +125,23 @@ def test_selection_goes_on_where_float32_runs_out():
         gains = 1 - explained.sum(0)
         assert gains[indices[made]] > 0.999 * gains.max()
     assert jm.select_diverse([0, 1e-9, 1], 3)[1].all()
+
+
+@pytest.mark.parametrize("kernel", [jm.InverseKernel, jm.ExponentialKernel])
+@pytest.mark.parametrize("kind", KINDS)
+def test_float32_holds_any_euclidean_determinant(kernel, kind):
+    log_det = functools.partial(
+        jm.log_dpp_diversity, jitter=1e-6 * (kind in ("quantised", "duplicated"))
+    )
+    x = of_kind(kind, 300, 2)
+    for scale in (1.0, 1e2, 1e5):
+        matrix = reference.kernel_matrix(x, kernel(scale=scale)) + log_det.keywords[
+            "jitter"
+        ] * np.eye(300)
+        assert_close(log_det(x, kernel=kernel(scale=scale)), np.linalg.slogdet(matrix)[1])
+
+
+def test_manhattan_distances_on_a_fine_grid():
+    """The corners of a rectangle are dependent to first order, whichever rows are subtracted."""
+    x, kernel = np.indices((6, 6)).reshape(2, -1).T * 2.0**-16, jm.ExponentialKernel("manhattan")
+    assert_close(jm.log_dpp_diversity(x, kernel=kernel), 60 * np.log(-np.expm1(-(2.0**-15))))

@@ -59,12 +59,22 @@ def factor(matrix: Float[Array, "n n"], slack: float | None = None) -> Factored:
     `slack` is how far below zero an eigenvalue may be, beside the largest. `None` is for a matrix
     known to be semidefinite.
     """
-    matrix = lax.stop_gradient(matrix)
-    regular, singular = _by_cholesky(matrix, _NOISE * float(jnp.finfo(matrix.dtype).eps))
+    return refactor_if(*factor_regular(matrix), matrix, slack)
+
+
+def factor_regular(matrix: Float[Array, "n n"]) -> tuple[Factored, Array]:
+    """The first step of `factor`: by Cholesky, and whether the matrix is singular to it."""
+    return _by_cholesky(lax.stop_gradient(matrix), _NOISE * float(jnp.finfo(matrix.dtype).eps))
+
+
+def refactor_if(
+    regular: Factored, singular: Array, matrix: Array, slack: float | None = None
+) -> Factored:
+    """The second step of `factor`."""
 
     def by_eigenvalues() -> Factored:
         # Under `vmap`, a sound matrix comes here too if another in its batch is singular.
-        pair = _by_eigenvalues(matrix, slack), regular
+        pair = _by_eigenvalues(lax.stop_gradient(matrix), slack), regular
         return jax.tree.map(lambda *each: jnp.where(singular, *each), *pair)
 
     return only_if(singular, by_eigenvalues, lambda: regular)
