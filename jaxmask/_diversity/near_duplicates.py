@@ -167,8 +167,9 @@ def _steps(geometry: Geometry, parent: Array) -> Float[Array, "n n"]:
     kernel, x, distance = geometry.kernel, geometry.x, geometry.distance
     scale, weights = kernel.parameters(x)
     x = unit_rows(x, weights) if kernel.metric == "cosine" else x
-    # In units near the scale, no product of two differences that matters leaves the dtype's range.
-    unit = power_of_two_below(scale if kernel.metric in ("euclidean", "manhattan") else scale**0.5)
+    # In this unit, no product of two differences that matters leaves the dtype's range.
+    length = scale if kernel.metric in ("euclidean", "manhattan") else scale**0.5
+    unit = power_of_two_below(length * 2.0**-40)
     steps = _summed_steps(kernel.metric, x, parent, weights, 1 / unit) * unit / scale
     if kernel.metric == "manhattan":
         return steps

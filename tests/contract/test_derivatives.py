@@ -42,8 +42,9 @@ def test_gradient_of_each_argument(case):
         assert_close(inner(gradient, along), finite_difference(case, along)[0], 1e-5, atol=1e-8)
 
 
+@pytest.mark.slow
 @every_case()
-@pytest.mark.parametrize("outer", ["forward", pytest.param("reverse", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("outer", ["forward", "reverse"])
 def test_second_derivative_is_right_or_raises(case, outer):
     along = direction(case)
 

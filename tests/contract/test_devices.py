@@ -31,10 +31,11 @@ def placed(case, mesh):
     return jax.device_put((case.arrays(), case.data), shardings)
 
 
+@pytest.mark.slow
 @every_case()
 @pytest.mark.parametrize(
     "kind",
-    [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit],
+    [AxisType.Auto, AxisType.Explicit],
     ids=["auto", "explicit"],
 )
 def test_sharded_jit(case, kind):

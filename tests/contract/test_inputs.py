@@ -44,6 +44,7 @@ def test_ambiguous_masks_are_refused(case):
         case.fn(*case.arrays(), **case.data | {"where": where[0]})
 
 
+@pytest.mark.slow
 @every_case(lambda case: not case.follows_matmul)
 def test_half_precision_is_computed_in_float32(case):
     first, *rest = case.arrays()
@@ -68,6 +69,7 @@ def test_complex_input_is_refused(case):
         case.fn(case.floats[0].astype(np.complex64), *case.floats[1:], **case.data)
 
 
+@pytest.mark.slow
 @every_case()
 def test_lists_and_integer_masks(case):
     data = {name: np.asarray(each, int).tolist() for name, each in case.data.items()}

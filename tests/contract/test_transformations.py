@@ -70,6 +70,7 @@ def test_lowers_without_effects_or_reduced_precision(case, platform):
         assert all("HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text))
 
 
+@pytest.mark.slow
 @every_case()
 def test_accelerator_schedule_agrees(case, request):
     expected = value_and_grad(case)

@@ -53,6 +53,7 @@ def test_explicit_axes_stay_on_the_result_without_a_mesh_context():
     assert jax.typeof(jm.pairwise_distances(x, x[:, :] * 2)).sharding.spec[0] == "data"
 
 
+@pytest.mark.slow
 @any_mesh
 @pytest.mark.parametrize("metric", [jm.log_dpp_diversity, jm.vendi_score, jm.coding_rate])
 def test_large_collapsed_sets(metric, kind):
@@ -63,6 +64,7 @@ def test_large_collapsed_sets(metric, kind):
         assert_close(jax.jit(jax.value_and_grad(metric))(x), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_each_device_takes_its_own_branch_in_shard_map():
     sets = np.stack([collapsed("pairs", gap, 70, 24) for gap in (1, 1e-5, 1, 1e-2)])
     step = jax.value_and_grad(jm.log_dpp_diversity)
@@ -74,6 +76,7 @@ def test_each_device_takes_its_own_branch_in_shard_map():
         assert_close((value, gradient), step(x), 1e-4)
 
 
+@pytest.mark.slow
 def test_own_kernel_on_explicit_axes():
     def diversity(x):
         return jm.log_dpp_diversity(x, kernel=lambda a, b: (1 + a @ b.T) ** 3)

@@ -17,6 +17,7 @@ def test_far_from_the_origin():
     assert np.all(np.diagonal(distances, 1) == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", reference.METRICS)
 @pytest.mark.parametrize("spread", [1, 1e-3], ids=["apart", "clustered"])
 def test_values_and_gradients_between_two_sets(metric, spread):
@@ -117,6 +118,7 @@ def test_a_negative_weight_gives_nan():
     assert np.isnan(jm.pairwise_distances(np.eye(2), feature_weights=[2, -1])[0, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
 def test_memory_has_no_term_in_n_squared_d(metric):
     def total(x, weights):

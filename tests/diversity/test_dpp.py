@@ -43,6 +43,7 @@ def test_a_pair_closer_than_rounding():
     assert_close((value, gradient[:2]), (1.31944442e-8, np.array([-1.3194444, 1.3194444])))
 
 
+@pytest.mark.slow
 @given(
     shape=st.sampled_from(["pairs", "clusters", "whole", "nested"]),
     features=st.sampled_from([3, 16]),
@@ -55,12 +56,14 @@ def test_collapsing_sets(shape, features, gap, kernel, seed):
     assert_accurate(x, kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["pairs", "clusters", "whole", "nested"])
 @pytest.mark.parametrize("gap", [1e-2, 1e-6])
 def test_collapsed_sets_through_the_recursion(shape, gap, schedule):
     assert_accurate(reference.collapsed(shape, gap, n=301, d=24))
 
 
+@pytest.mark.slow
 def test_points_in_the_plane_underflow_only_the_determinant():
     x = np.random.default_rng(0).random((300, 2), np.float32)
     assert jm.dpp_diversity(x) == 0
@@ -73,6 +76,7 @@ def test_any_scale(size):
     assert_accurate(x, jm.InverseKernel(scale=size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e-14, 1e14])
 def test_squared_distances_at_any_scale(size):
     x = reference.collapsed("pairs", 1e-2) * np.float32(size)
@@ -94,6 +98,7 @@ def test_beyond_float64_against_mpmath():
     assert_close(log_det(x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jitter", [0.0, 1e-6, 0.3])
 def test_quality_jitter_and_scale_on_a_collapsed_set(jitter):
     x = reference.collapsed("clusters", 1e-5, n=20)
@@ -137,6 +142,7 @@ def test_duplicates_are_pushed_apart(x, scale):
     assert_finite(gradient)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "metric", "jitter"),
     [(1, "euclidean", 0.0), (3, "euclidean", 0.1), *((3, each, 0.0) for each in reference.METRICS)],
@@ -161,6 +167,7 @@ def test_singular_matrix_has_the_adjugate_as_gradient():
     assert_close(jax.value_and_grad(det)(jnp.ones((4, 4))), (0, np.zeros((4, 4))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel", [jm.CosineKernel(), jm.ExponentialKernel("sqeuclidean"), jm.InverseKernel("cosine")]
 )
@@ -171,12 +178,14 @@ def test_singular_to_working_precision(kernel):
         assert_finite(gradient)
 
 
+@pytest.mark.slow
 def test_rank_short_by_one_is_seen():
     x = np.random.default_rng(0).normal(size=(200, 6, 5))
     values = jax.vmap(lambda x: jm.log_dpp_diversity(x, kernel=jm.CosineKernel()))(x)
     assert np.all(values == -np.inf)
 
 
+@pytest.mark.slow
 def test_a_singular_set_leaves_its_batch_alone():
     x = np.random.default_rng(0).normal(size=(2, 4, 6)).astype(np.float32)
     x[1, 3] = x[1, 0]
@@ -205,6 +214,7 @@ def test_negative_options_give_nan(options):
     assert np.isnan(jm.dpp_diversity(TRIANGLE, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", reference.METRICS)
 def test_feature_weights_and_padding(metric):
     x = np.random.default_rng(1).normal(size=(6, 8)).astype(np.float32)
@@ -215,6 +225,7 @@ def test_feature_weights_and_padding(metric):
     assert_close(jm.log_dpp_diversity(padded, kernel=kernel, where=np.arange(8) > 1), expected)
 
 
+@pytest.mark.slow
 def test_own_and_precomputed_kernels_with_padding():
     x, where = jnp.concatenate([TRIANGLE + 1, jnp.full((1, 2), np.nan)]), [1, 1, 1, 0]
 
@@ -254,6 +265,7 @@ def test_empty_set(where):
     assert jm.select_diverse(np.ones((0, 3)), 2, where=where)[0].tolist() == [-1, -1]
 
 
+@pytest.mark.slow
 def test_second_derivative_of_the_determinant_on_the_gram_path(x64):
     rng = np.random.default_rng(0)
     x, along = rng.normal(size=(2, 70, 12))
@@ -262,6 +274,7 @@ def test_second_derivative_of_the_determinant_on_the_gram_path(x64):
     assert_close(jax.jit(jax.grad(lambda x: jnp.sum(gradient(x) * along)))(x), expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_memory_has_no_term_in_n_squared_d():
     n = 256
     assert temporary_bytes(jax.grad(jm.log_dpp_diversity), jnp.ones((n, 200))) < 16 * 4 * n * n
@@ -286,6 +299,7 @@ def test_errors(shape, options, error, message):
         jm.dpp_diversity(np.ones(shape), **options)
 
 
+@pytest.mark.slow
 def test_manhattan_hessian_where_points_share_a_coordinate():
     """With the slope at a corner held at 0, the distances are linear in the points."""
     signs = np.sign(TRIANGLE[:, None] - TRIANGLE[None])
@@ -316,6 +330,7 @@ def test_a_sample_that_is_not_finite_shows(x, metric):
     assert np.isnan(metric(x, kernel=jm.InverseKernel()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_gradient_of_an_extreme_scale(size):
     def slope(size):

@@ -25,6 +25,7 @@ def test_picks_are_greedy(kernel):
     assert valid.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS[:2], ids=["cosine", "inverse"])
 def test_rounds_pick_what_single_steps_would(kernel, x64):
     """Enough samples for the rounds, with every one there twice to make ties."""
@@ -47,6 +48,7 @@ def test_no_picks_past_the_rank():
     assert indices[2:].tolist() == [-1, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [2, 20])
 @pytest.mark.parametrize("count", [300, 9000])
 def test_rank_is_found_inside_a_wider_space(rank, count):
@@ -87,6 +89,7 @@ def test_a_nan_voids_the_picks(kernel):
     assert not jm.select_diverse(x, 2, kernel=kernel)[1].any()
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_samples():
     x = jax.ShapeDtypeStruct((100_000, 128), jnp.float32)
     assert temporary_bytes(lambda x: jm.select_diverse(x, 100), x) < 6 * 4 * x.size

@@ -24,6 +24,7 @@ def test_vendi_of_a_matrix(order, expected):
     assert_close(jm.vendi_score(matrix, kernel="precomputed", order=order), expected, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
     ("x", "kernel", "expected"),
@@ -40,6 +41,7 @@ def test_vendi_at_repeated_and_zero_eigenvalues(x, kernel, expected, order):
     assert_finite(gradient)
 
 
+@pytest.mark.slow
 @given(
     shape=st.sampled_from([(5, 9), (30, 4)]),
     order=st.sampled_from([*ORDERS, 0.97, 0.985, 1 + 1e-6, 1.03, 500.0]),
@@ -80,6 +82,7 @@ def test_vendi_negative_options_give_nan(options):
     assert np.isnan(jm.vendi_score(np.eye(2), **options))
 
 
+@pytest.mark.slow
 def test_vendi_of_many_rows(schedule):
     x = np.random.default_rng(0).normal(size=(9001, 64)).astype(np.float32) * np.arange(
         1, 65, dtype=np.float32
@@ -113,6 +116,7 @@ def test_coding_rate_at_any_scale(shape, size):
     assert_close(jax.value_and_grad(jm.coding_rate)(x), exact_coding_rate(x, 0.5), 5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4, 64), (200, 70)])
 def test_coding_rate_of_collapsed_samples(shape):
     x = 30 * reference.collapsed("whole", 1e-4, *shape)
@@ -122,6 +126,7 @@ def test_coding_rate_of_collapsed_samples(shape):
     assert reference.relative_error(gradient, expected_gradient) < 2e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", [jm.vendi_score, jm.coding_rate])
 @pytest.mark.parametrize("shape", [(100_000, 128), (128, 100_000)])
 def test_the_smaller_gram_matrix_is_used(metric, shape):
@@ -129,6 +134,7 @@ def test_the_smaller_gram_matrix_is_used(metric, shape):
     assert temporary_bytes(jax.grad(metric), x) < 8 * 4 * x.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [0.5, 0.999])
 def test_vendi_keeps_eigenvalues_that_are_small_but_real(order):
     rng = np.random.default_rng(0)
@@ -141,6 +147,7 @@ def test_vendi_keeps_eigenvalues_that_are_small_but_real(order):
         assert_close(jm.vendi_score(x, kernel=kernel, order=order), expected, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(5000, 4), (3, 2), (200, 300), (20_000, 64)])
 @pytest.mark.parametrize("rank", [1, 2])
 def test_vendi_of_order_zero_is_the_rank(shape, rank):

@@ -99,6 +99,7 @@ def with_gradient(fn):
     return jax.jit(step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMULAS)
 @settings(max_examples=40)
 @given(kind=st.sampled_from(list(KINDS)), seed=st.integers(0, 999), exponent=st.integers(-2, 2))

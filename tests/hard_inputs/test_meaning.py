@@ -101,6 +101,7 @@ def test_an_own_kernel_with_constants_inside_a_jit():
         assert jm.select_diverse(x, 6, kernel=own)[0].tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("jitter", [0.0, 1e-3])
 def test_many_samples_under_the_cosine_kernel_reserve_no_square(jitter, masked):
@@ -149,6 +150,7 @@ CONSTANT_DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONSTANT_DATA)
 def test_constant_data_is_not_multiplied_out_while_compiling(name):
     text = jax.jit(jax.grad(CONSTANT_DATA[name])).lower(1.0).compile().as_text()

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
@@ -31,9 +32,13 @@ def test_a_dominant_feature_hides_no_others_from_the_vendi_score(with_or_without
     assert_close(jm.vendi_score(x), 2.0458, 5e-5)
 
 
-def test_jitter_holds_a_determinant_up(with_or_without_float64):
-    kernel = jm.ExponentialKernel("sqeuclidean", 2.0)
-    assert_close(jm.log_dpp_diversity(normal(500, 2), kernel=kernel, jitter=1e-5), -5077.08, 1e-4)
+def test_jitter_holds_a_determinant_up():
+    x, kernel = normal(500, 2), jm.ExponentialKernel("sqeuclidean", 2.0)
+    assert_close(jm.log_dpp_diversity(x, kernel=kernel, jitter=1e-5), -5077.08, 1e-6)
+    plain = 2 * jnp.log(jnp.diagonal(jnp.linalg.cholesky(kernel(x) + 1e-5 * jnp.eye(500)))).sum()
+    with as_if_on("tpu"):
+        in_float32 = jm.log_dpp_diversity(x, kernel=kernel, jitter=1e-5)
+    assert abs(in_float32 + 5077.08) < 10 * abs(plain + 5077.08)
 
 
 def test_a_gaussian_kernel_on_close_points(schedule):
@@ -70,6 +75,7 @@ def test_float64_under_every_transformation():
     assert_close(curvature, (ahead - behind) / 2e-5, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel", [jm.CosineKernel(), jm.InverseKernel("cosine")], ids=["cos", "inv"]
 )
@@ -87,6 +93,7 @@ def test_a_given_matrix_is_taken_as_it_is():
     assert_close(jm.vendi_score(tiny, kernel="precomputed", order=0.5), 1.0002, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [0.5, 1.0])
 def test_vendi_of_eigenvalues_far_below_the_largest(order):
     x = normal(150, 200) * np.logspace(-2, 0, 200, dtype=np.float32)
@@ -98,6 +105,7 @@ def test_vendi_of_eigenvalues_far_below_the_largest(order):
     assert_close(given, expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [jm.CosineKernel(), jm.InverseKernel()], ids=["cos", "inv"])
 def test_vendi_pushes_a_collapsed_set_apart(kernel):
     x = reference.collapsed("whole", 1e-6 if isinstance(kernel, jm.InverseKernel) else 1e-4, 12, 16)
@@ -127,6 +135,7 @@ def test_selection_goes_on_where_float32_runs_out():
     assert jm.select_diverse([0, 1e-9, 1], 3)[1].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [jm.InverseKernel, jm.ExponentialKernel])
 @pytest.mark.parametrize("kind", KINDS)
 def test_float32_holds_any_euclidean_determinant(kernel, kind):

@@ -21,6 +21,7 @@ def test_a_huge_row_beside_a_small_one():
     assert jm.pairwise_distances([[1e30, 0], [1e30, 3]])[0, 1] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", diversity.METRICS)
 @pytest.mark.parametrize("shape", [(6, 3), (60, 40)])
 def test_an_unrelated_row_changes_no_distance(metric, shape):
@@ -45,6 +46,7 @@ def test_euclidean_distances_and_gradients_at_the_ends_of_the_range(size):
     assert_close(step(np.float32(size) * x), (size * float(value), gradient))
 
 
+@pytest.mark.slow
 def test_an_outlier_leaves_the_diversity_of_the_others():
     x = np.concatenate([diversity.collapsed("pairs", 1e-4, 40, 16), np.full((1, 16), 1e30, "f")])
     value, gradient = jax.value_and_grad(jm.log_dpp_diversity)(x)
@@ -110,6 +112,7 @@ def test_logits_masked_with_the_lowest_float():
     assert_close(jm.cross_entropy(logits, [0] * 4, label_smoothing=0.9), expected)
 
 
+@pytest.mark.slow
 def test_samples_and_matrices_near_the_largest_float():
     x = np.abs(normal(6, 8)) / 4
     for measure in (jm.vendi_score, lambda x: jm.log_dpp_diversity(x, kernel=jm.CosineKernel())):

@@ -34,6 +34,7 @@ def uneven_batch():
     return x, labels, where
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "definition"),
     [(jm.triplet_loss, reference.triplet), (jm.contrastive_loss, reference.contrastive)],
@@ -47,6 +48,7 @@ def test_uneven_and_empty_shards_over_two_mesh_axes(loss, definition, schedule):
     )
 
 
+@pytest.mark.slow
 def test_anchors_in_several_blocks_on_each_device(monkeypatch, x64):
     monkeypatch.setattr("jaxmask._ops.tuning.CPU.TRIPLET_SLAB", 200)
     x, labels = reference.batch(52, 3, 3)
@@ -68,6 +70,7 @@ def test_counts_cover_all_devices():
     assert_close(jax.jit(spread(counts, make_mesh()))(x, labels, where), expected, 0)
 
 
+@pytest.mark.slow
 def test_each_device_holds_only_its_own_rows_of_pairs(accelerator_schedule):
     n, mesh = 4096, make_mesh()
 

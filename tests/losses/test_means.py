@@ -32,6 +32,7 @@ def test_nan_shows_unless_masked():
     assert jm.masked_mean([1, 2], [1, 0], weights=[1, np.nan]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean", [jm.nonzero_mean, jm.masked_mean])
 def test_long_sums_neither_overflow_nor_drift(mean, schedule):
     assert mean(jnp.ones(70_000, jnp.float16)) == 1

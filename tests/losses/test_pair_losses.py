@@ -22,6 +22,7 @@ triplet = jax.value_and_grad(
 contrastive = jax.value_and_grad(functools.partial(jm.contrastive_loss, where=ALL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["sqeuclidean", "manhattan", "cosine"])
 def test_the_other_metrics(metric):
     x, labels = batch(41, 6, 4)
@@ -81,6 +82,7 @@ def test_a_collapsed_batch_costs_the_margin():
     assert_finite(gradient)
 
 
+@pytest.mark.slow
 def test_a_large_skewed_batch_counts_past_int32():
     rng = np.random.default_rng(0)
     labels = rng.choice(5, 2500, p=[0.55, 0.3, 0.1, 0.04, 0.01])
@@ -99,6 +101,7 @@ def test_a_large_skewed_batch_counts_past_int32():
     assert_close(result, (total / active, active), 1e-6)
 
 
+@pytest.mark.slow
 def test_the_contrastive_sums_do_not_drift():
     x, labels = np.float32(0.1) * (np.arange(3000)[:, None] % 2), np.arange(3000) // 1500
     # Half the pairs of either kind are 0.1 apart, and the other half coincide.
@@ -143,6 +146,7 @@ def test_a_kind_of_pair_with_no_active_term_adds_nothing():
     assert jm.contrastive_loss([[0.0], [3.0]], [1, 2], empty=7.0) == 7
 
 
+@pytest.mark.slow
 @both_losses
 def test_padding_costs_no_accuracy_far_from_the_origin(loss):
     x, labels = batch(100, 32, 5)
@@ -200,6 +204,7 @@ def test_bad_input(loss, change, error, message):
         loss(**{"embeddings": np.ones((3, 2)), "labels": [0, 0, 1]} | change)
 
 
+@pytest.mark.slow
 @both_losses
 def test_memory_grows_with_the_pairs(loss, schedule):
     n = 8192

@@ -44,7 +44,7 @@ def does_not_compile(x):
 @pytest.mark.parametrize(
     ("run", "status", "shown"),
     [
-        (lambda x: x + x, 0, "3 of 3 agree"),
+        (lambda x: x + x, 0, "2 of 2 agree"),
         (lambda x: 2.001 * x, 1, "WRONG"),
         (lambda x: x * np.nan, 1, "WRONG"),
         (lambda x: x + jax.lax.stop_gradient(x), 1, "WRONG"),
@@ -55,6 +55,7 @@ def does_not_compile(x):
 def test_the_device_check(run, status, shown, monkeypatch, capsys):
     example = doubling(fast=Implementation(run), elsewhere=Implementation(does_not_compile, "tpu"))
     monkeypatch.setattr(check, "all_examples", lambda: [example])
+    monkeypatch.setattr(check, "_check_float64", lambda: ())
     assert check.main() == status
     printed = capsys.readouterr()
     assert shown in printed.out

@@ -51,6 +51,7 @@ def test_lines_on_an_accelerator(route, accelerator_schedule):
     check_against_float64(UNEVEN, 5, True)
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(seed=st.integers(1, 2**16), exponent=st.sampled_from([-12, 12, 0]), on_left=st.booleans())
 def test_any_grid_at_any_scale(route, seed, exponent, on_left):
@@ -187,6 +188,7 @@ def test_memory_is_that_of_the_blocks_and_the_activations(mapped):
     assert temporary_bytes(jax.grad(loss, (0, 1)), x, w) < 4 * (w.blocks[0].size + 4 * x.size)
 
 
+@pytest.mark.slow
 def test_a_banded_matrix_of_side_65536_trains():
     pattern = jm.BlockPattern.banded((2**16, 2**16), (8, 8), lower=1, upper=1)
     w = jm.BlockSparse([np.zeros((len(pattern.block_rows), 8, 8), np.float32)], pattern)
@@ -204,6 +206,7 @@ def test_a_banded_matrix_of_side_65536_trains():
     assert losses[-1] < 0.01 * losses[0]
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_is_never_gathered(route, schedule):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
     w, x = random_matrix(jm.BlockPattern.banded((8, 8), (2, 2), lower=1)), rng.normal(size=(12, 8))
@@ -234,6 +237,7 @@ def test_the_product_transposes(route):
     assert_close(dense(*jax.linear_transpose(lambda w: x @ w, w)(g)), x.T @ g * RAGGED.to_mask())
 
 
+@pytest.mark.slow
 def test_gmres_and_its_gradient():
     w = random_matrix(jm.BlockPattern.banded((6, 6), (2, 2), lower=1))
 
@@ -248,6 +252,7 @@ def test_gmres_and_its_gradient():
     assert_close(jax.value_and_grad(solve)(w), jax.value_and_grad(exact)(w), 1e-4)
 
 
+@pytest.mark.slow
 def test_no_scatter_repeats_an_index_that_it_promises_is_unique(monkeypatch):
     scatter, seen = jax.lax.scatter_p.impl, []
 
