@@ -20,7 +20,7 @@ def main():
     workloads = [
         Workload(f"`{each.operation.name}`: {each.name}", functools.partial(contenders, each))
         for each in all_examples()
-        if "cpu" in each.operation.implementations
+        if "cpu" in each.operation.implementations and each.is_typical
     ]
     rows = [report.row(result) for result in measure(workloads)]
     print(report.HEADER, *rows, sep="\n")

@@ -11,8 +11,6 @@ from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.sharding import AxisName, psum
 from jaxmask._ops.reduce import SHRINK
 
-MeanAndCount = tuple[Array, Array]
-
 
 class AveragingOptions(TypedDict, total=False):
     """The options that every mean and loss takes. The signatures' overloads build on these."""

@@ -21,7 +21,6 @@ from jaxmask._core.precision import nan_unless, power_of_two_below
 from jaxmask._core.sharding import AxisName, pmax
 from jaxmask._losses.averaging import (
     AveragingOptions,
-    MeanAndCount,
     Reduction,
     mean_of,
 )
@@ -51,11 +50,11 @@ def nonzero_mean(
 @overload
 def nonzero_mean(
     x: ArrayLike, *, return_count: Literal[True], **options: Unpack[_NonzeroOptions]
-) -> MeanAndCount: ...
+) -> tuple[Array, Array]: ...
 @overload
 def nonzero_mean(
     x: ArrayLike, *, return_count: bool, **options: Unpack[_NonzeroOptions]
-) -> Array | MeanAndCount: ...
+) -> Array | tuple[Array, Array]: ...
 @jitted(*_REDUCTION, "return_count", where=mask_from_host)
 def nonzero_mean(
     x: ArrayLike,
@@ -66,7 +65,7 @@ def nonzero_mean(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Array | MeanAndCount:
+) -> Array | tuple[Array, Array]:
     """The mean of the nonzero entries: `sum(x) / count(x != 0)`.
 
     The count is a constant to the gradient, so every kept entry, zero or not, gets `1 / count`.
@@ -106,7 +105,7 @@ def masked_mean(
     *,
     return_count: Literal[True],
     **options: Unpack[_MaskedOptions],
-) -> MeanAndCount: ...
+) -> tuple[Array, Array]: ...
 @overload
 def masked_mean(
     x: ArrayLike,
@@ -114,7 +113,7 @@ def masked_mean(
     *,
     return_count: bool,
     **options: Unpack[_MaskedOptions],
-) -> Array | MeanAndCount: ...
+) -> Array | tuple[Array, Array]: ...
 @jitted(*_REDUCTION, "return_count", where=mask_from_host)
 def masked_mean(
     x: ArrayLike,
@@ -126,7 +125,7 @@ def masked_mean(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Array | MeanAndCount:
+) -> Array | tuple[Array, Array]:
     """The weighted mean of the kept entries: `sum(w * x) / sum(w)`.
 
     Args:
@@ -226,7 +225,7 @@ def soft_nonzero_mean(
 
 def _counted_mean(
     x: Array, mask: Array | None, counted: Array, reduction: Reduction, empty: ArrayLike
-) -> MeanAndCount:
+) -> tuple[Array, Array]:
     total, count = sums([_kept(x, mask), counted], reduction.axes)
     constant_total, constant = lax.stop_gradient((total, x))
     shrunk = shrunk_sum(constant_total, lambda: _kept(constant, mask), reduction.axes)
@@ -236,7 +235,7 @@ def _counted_mean(
 
 def _weighted_mean(
     x: Array, weights: Array, reduction: Reduction, empty: ArrayLike
-) -> MeanAndCount:
+) -> tuple[Array, Array]:
     # Only the weights' ratios matter, so their size must not over- or underflow the products.
     largest = jnp.abs(weights).max(reduction.axes, keepdims=True, initial=0)
     unit = power_of_two_below(pmax(largest, reduction.axis_name))

@@ -11,7 +11,7 @@ from jaxmask._core.checks import ArrayLike, Axis, as_axes, as_float, as_int, as_
 from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
 from jaxmask._core.precision import nan_unless
 from jaxmask._core.sharding import AxisName
-from jaxmask._losses.averaging import AveragingOptions, MeanAndCount
+from jaxmask._losses.averaging import AveragingOptions
 from jaxmask._losses.labels import as_labels
 from jaxmask._losses.means import masked_mean
 from jaxmask._losses.token_losses import token_losses
@@ -40,11 +40,11 @@ def cross_entropy(
     *,
     return_count: Literal[True],
     **options: Unpack[_Options],
-) -> MeanAndCount: ...
+) -> tuple[Array, Array]: ...
 @overload
 def cross_entropy(
     logits: ArrayLike, labels: ArrayLike, *, return_count: bool, **options: Unpack[_Options]
-) -> Array | MeanAndCount: ...
+) -> Array | tuple[Array, Array]: ...
 @jitted(
     "ignore_index",
     "reduce_axis",
@@ -65,7 +65,7 @@ def cross_entropy(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Array | MeanAndCount:
+) -> Array | tuple[Array, Array]:
     """The mean of `-log softmax(logits)[label]` over the kept tokens.
 
     With smoothing `s`, a token's loss is `-(1 - s) * log p[label] - s * mean(log p)`. A logit of

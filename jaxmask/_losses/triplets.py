@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
 from jaxmask._core.sharding import AxisName, psum
-from jaxmask._losses.averaging import AveragingOptions, MeanAndCount, mean_of
+from jaxmask._losses.averaging import AveragingOptions, mean_of
 from jaxmask._losses.pairs import pair_distances, pairs_of, shrink_for
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.triplets import total_and_active
@@ -37,11 +37,11 @@ def triplet_loss(
     *,
     return_count: Literal[True],
     **options: Unpack[_Options],
-) -> MeanAndCount: ...
+) -> tuple[Array, Array]: ...
 @overload
 def triplet_loss(
     embeddings: ArrayLike, labels: ArrayLike, *, return_count: bool, **options: Unpack[_Options]
-) -> Array | MeanAndCount: ...
+) -> Array | tuple[Array, Array]: ...
 @jitted("metric", "axis_name", "return_count", labels=labels_from_host, where=mask_from_host)
 def triplet_loss(
     embeddings: ArrayLike,
@@ -53,7 +53,7 @@ def triplet_loss(
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
-) -> Array | MeanAndCount:
+) -> Array | tuple[Array, Array]:
     """The nonzero mean of `max(d(a, p) - d(a, n) + margin, 0)` over all valid triplets.
 
     A triplet is valid if `p` is another sample with the label of `a`, and `n` has a different one.

@@ -19,6 +19,7 @@ class Example(NamedTuple):
     """`run` calls `operation`, through its rule if it has one. `reference` is the plain formula.
 
     `arguments(rng, size)` gives the arrays for both. At size 1 a call takes milliseconds on a CPU.
+    A call that is not typical is compared but not benchmarked: it is there for another branch.
     """
 
     operation: Operation
@@ -27,6 +28,7 @@ class Example(NamedTuple):
     reference: Callable[..., Any]
     arguments: Callable[[np.random.Generator, int], tuple[Any, ...]]
     differentiable: bool = True
+    is_typical: bool = True
 
     def program(self, implementation: str | None) -> Callable[..., Any]:
         """The results and their gradient in the first argument. `None` gives the reference's."""

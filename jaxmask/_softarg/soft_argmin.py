@@ -21,6 +21,7 @@ from jaxmask._core.checks import (
 )
 from jaxmask._core.entry import from_host, jitted, mask_from_host
 from jaxmask._core.precision import nan_unless
+from jaxmask._ops.reduce import SHRINK
 from jaxmask._softarg.bins import Bins
 from jaxmask._softarg.mean_position import Positions, mean_position
 
@@ -135,13 +136,23 @@ def _locate(
     temperature = _as_temperature(temperature, working, bins.axes)
     places = _as_positions(positions, working, bins.axes, joint)
     mask = as_mask("where", where, values.shape)
+    units = [1.0 if each is None else _unit_of(each) for each in places]
+    places = tuple(
+        None if x is None else x * (1 / unit) for x, unit in zip(places, units, strict=True)
+    )
     means, is_empty = mean_position(bins, values, temperature, places, mask)
     empty = as_scalar("empty", empty, working.dtype)
     coordinates = [
-        nan_unless(temperature > 0, jnp.where(is_empty, empty, mean)).squeeze(bins.axes)
-        for mean in means
+        nan_unless(temperature > 0, jnp.where(is_empty, empty, mean * unit)).squeeze(bins.axes)
+        for mean, unit in zip(means, units, strict=True)
     ]
     return jnp.stack(coordinates, axis=-1) if joint else coordinates[0]
+
+
+def _unit_of(positions: Array) -> Array:
+    """1, unless the positions are so large that their sums would overflow."""
+    is_large = jnp.abs(positions).max(initial=0) > jnp.finfo(positions.dtype).max * SHRINK
+    return jnp.where(is_large, 1 / SHRINK, 1).astype(positions.dtype)
 
 
 def _as_temperature(value: ArrayLike, costs: Array, axes: tuple[int, ...]) -> Array:

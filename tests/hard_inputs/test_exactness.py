@@ -83,3 +83,10 @@ def test_gains_that_round_alike_are_still_ranked_by_their_size():
     x = 1e3 * load_digits().data[:300]
     expected = diversity.greedy(diversity.kernel_matrix(x, jm.InverseKernel()), 8)
     assert jm.select_diverse(x, 8)[0].tolist() == expected
+
+
+def test_cosine_ties_among_sign_codes():
+    x = np.random.default_rng(0).choice([-1, 1], (100, 96))
+    expected, _ = reference.triplet(x, LABELS, margin=0.0, metric="sqeuclidean")
+    _, active = jm.triplet_loss(x, LABELS, margin=0.0, metric="cosine", return_count=True)
+    assert active == expected[1]

@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 
 import jaxmask as jm
 from jaxmask._core.dispatch import as_if_on
+from jaxmask._ops.gram.xla import LONGEST_SUM
 from jaxmask._ops.tuning import CPU, Accelerator
 from tests.data import normal, of_kind
 from tests.devices.test_meshes import any_mesh, split
@@ -85,7 +86,7 @@ THRESHOLDS = {
     ),
     "dual spectrum": (jm.vendi_score, around(40, 40)),
     "smaller gram": (jm.coding_rate, around(36, 38)),
-    "gram slab": (jm.vendi_score, around(2 * CPU.GRAM_SLAB // 64, 64)),
+    "gram slab": (jm.vendi_score, around(2 * LONGEST_SUM, 64)),
     "rounds": (picked(jm.InverseKernel()), around(4 * CPU.CANDIDATES, 12)),
     "cosine rounds": (picked(jm.CosineKernel()), around(4 * CPU.CANDIDATES, 24)),
     "tiny reduction": (jm.soft_argmin, around(CPU.TINY_REDUCTION // 32, 32)),
@@ -122,3 +123,10 @@ def test_every_schedule_agrees_with_float64(fn, shape):
         assert_close(step(split(x, AxisType.Auto)), expected, 3e-4)
         with as_if_on("cuda"):
             assert_close(step(x), expected, 3e-4)
+
+
+def test_a_long_gram_matrix_does_not_drift():
+    rows = np.float32([[0.1, 0.7, 0.3], [0.9, 0.2, 0.4]])
+    x = np.tile(rows, (2**19 + 2, 1))
+    for placed in (x, split(x, AxisType.Auto)):
+        assert_close(jm.coding_rate(placed), jm.coding_rate(rows), 2e-5)

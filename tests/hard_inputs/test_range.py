@@ -138,3 +138,7 @@ def test_the_gap_is_a_bound_at_any_limit(source):
     assert np.all(points.distortion <= limits * (1 + 1e-5))
     point = jm.solve_rate_distortion([0.2, 0.8], hamming(2), 1e-25)
     assert abs(point.rate - 0.7219281) <= point.gap < 5e-6
+
+
+def test_positions_near_the_largest_float():
+    assert_close(jm.soft_argmin([0.0] * 4, positions=[-3e38, 3e38, 3e38, 3e38]), 1.5e38)

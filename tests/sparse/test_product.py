@@ -268,3 +268,11 @@ def test_no_scatter_repeats_an_index_that_it_promises_is_unique(monkeypatch):
         jax.grad(lambda blocks: by_line.multiply(jnp.ones((2, 27)), blocks, plan).sum())(w.blocks)
     assert any((each < 0).sum() > 1 for each in seen)
     assert all(len(set(each.tolist())) == len(each) for each in seen)
+
+
+def test_the_dense_route_never_holds_the_matrix_beside_its_gradient():
+    pattern = jm.BlockPattern.random(KEY, (2048, 2048), (64, 64), 0.9)
+    w = jax.eval_shape(jm.BlockSparse.init, KEY, pattern)
+    x = jax.ShapeDtypeStruct((256, 2048), jnp.float32)
+    step = jax.value_and_grad(lambda x, w: jnp.sum((x @ w) ** 2), (0, 1))
+    assert temporary_bytes(step, x, w) < 1.5 * 4 * 2048**2

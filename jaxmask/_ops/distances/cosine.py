@@ -1,20 +1,29 @@
-"""The cosine distance is half the squared chord between unit rows. `1 - cos` loses small ones."""
+"""The cosine distance: `1 - cos` for rows far apart, and half the squared chord for close ones.
+
+The first keeps the ties and the exact zeros of the rows' products. The second keeps its digits.
+"""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jaxtyping import Float
 
+from jaxmask._core.directions import shrink_rows, weighted
+from jaxmask._core.precision import matmul, safe_divide, safe_sqrt
+
+# Below this, `1 - cos` has lost five bits to cancellation.
+CLOSE = 2.0**-5
 # Unit rows are off by up to this many roundings.
 _NOISE = 4
 
 
-def from_chords(squared_chords: Array, x: Array, y: Array) -> Array:
-    """The distances between the unit or zero rows `x` and `y`.
+def from_products(x: Array, y: Array, weights: Array | None) -> Float[Array, "n m"]:
+    x, y = (points * shrink_rows(points) for points in (x, y))
+    x_norms, y_norms = ((weighted(points, weights) * points).sum(1) for points in (x, y))
+    lengths = safe_sqrt(x_norms[:, None] * y_norms[None, :])
+    return 1 - safe_divide(matmul(weighted(x, weights), y.T), lengths)
 
-    Parallel and orthogonal rows lie exactly on the default margins of a contrastive loss, where
-    rounding must not decide whether they count. So 0 and 1 come out exactly.
-    """
-    x_zero, y_zero = ((points == 0).all(1).astype(x.dtype) for points in (x, y))
-    distances = (squared_chords + x_zero[:, None] + y_zero[None, :]) / 2
-    noise, constant = _NOISE * jnp.finfo(x.dtype).eps, lax.stop_gradient(distances)
-    error = jnp.where(jnp.abs(constant - 1) <= noise, constant - 1, 0)
-    return distances - jnp.where(constant <= noise**2 / 2, constant, error)
+
+def from_chords(squared_chords: Array) -> Array:
+    """Parallel rows get exactly 0, since a contrastive loss counts any pair above that."""
+    noise = _NOISE * jnp.finfo(squared_chords.dtype).eps
+    return jnp.where(squared_chords <= noise**2, 0, squared_chords / 2)

@@ -25,6 +25,7 @@ def _example(metric: Metric, name: str, spread: float) -> Example:
         functools.partial(_run, metric),
         lambda x, y, weights: reference.distances(x, y, metric, weights),
         functools.partial(_points, spread),
+        is_typical=metric == "manhattan" or spread < 1,
     )
 
 

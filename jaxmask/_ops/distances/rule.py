@@ -16,10 +16,10 @@ from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.directions import unit_rows, weighted
 from jaxmask._core.dispatch import at_most
 from jaxmask._core.precision import absolute, safe_divide, sign
-from jaxmask._ops.distances import by_matmul, direct
+from jaxmask._ops.distances import by_matmul, cosine, direct
 from jaxmask._ops.distances.by_matmul import Centred
-from jaxmask._ops.distances.cosine import from_chords
 from jaxmask._ops.distances.reference import METRICS, Metric
+from jaxmask._ops.reduce import any_of
 from jaxmask._ops.tuning import CPU
 
 Only = Callable[[Array], Array]
@@ -42,11 +42,11 @@ def distances(
     """
     check_choice("metric", metric, METRICS)
     chex.assert_rank(jax.tree.leaves((x, y)), 2)
-    if metric != "cosine":
-        return _distances(metric, symmetric, x, y, weights, needed)[0]
-    x, y = jax.tree.map(lambda points: unit_rows(points, weights), (x, y))
-    chords, _ = _distances("sqeuclidean", symmetric, x, y, weights, needed)
-    return _only(needed, y is None)(from_chords(chords, x, x if y is None else y))
+    far = None
+    if metric == "cosine":
+        far = cosine.from_products(*lax.stop_gradient((x, x if y is None else y, weights)))
+        x, y = jax.tree.map(lambda points: unit_rows(points, weights), (x, y))
+    return _distances(metric, symmetric, x, y, weights, needed, far)[0]
 
 
 def distances_to(
@@ -54,13 +54,15 @@ def distances_to(
 ) -> Callable[[Array], Float[Array, "n m"]]:
     """For a loop without gradients: a function from indices into `y` to those rows' distances."""
     points = unit_rows(y, weights) if metric == "cosine" else y
-    is_extreme = direct.has_extremes(points, weights)
+    is_extreme, is_zero = direct.has_extremes(points, weights), (points == 0).all(1)
     measure = _measure_to("sqeuclidean" if metric == "cosine" else metric, points, weights)
 
     def block(rows: Array) -> Array:
         only = _only(rows[:, None] != lax.iota(rows.dtype, len(y))[None, :], False)
         result, _ = measure(points[rows], only, lambda: is_extreme)
-        return only(from_chords(result, points[rows], points)) if metric == "cosine" else result
+        if metric != "cosine":
+            return result
+        return only(jnp.where(is_zero[rows, None] | is_zero[None], 1, cosine.from_chords(result)))
 
     return block
 
@@ -96,21 +98,32 @@ def _is_small(x: Array, y: Array) -> bool:
 
 
 def _value(
-    metric: Metric, symmetric: bool, x: Array, y: Array | None, weights: Any, needed: Any
+    metric: Metric, symmetric: bool, x: Array, y: Array | None, weights: Any, needed: Any, far: Any
 ) -> tuple[Array, Array | None]:
-    others = x if y is None else y
+    """For the cosine distance, the rows are unit vectors and `far` is `1 - cos`."""
+    others, only = x if y is None else y, _only(needed, y is None)
 
     def is_extreme() -> Array:
         flags = [direct.has_extremes(points, weights) for points in jax.tree.leaves((x, y))]
         return functools.reduce(jnp.logical_or, flags)
 
-    return _measure_to(metric, others, weights)(x, _only(needed, y is None), is_extreme)
+    if metric != "cosine":
+        return _measure_to(metric, others, weights)(x, only, is_extreme)
+
+    def with_chords() -> tuple[Array, Array | None]:
+        chords, doubtful = _measure_to("sqeuclidean", others, weights)(x, only, is_extreme)
+        return only(jnp.where(far < cosine.CLOSE, cosine.from_chords(chords), far)), doubtful
+
+    if _is_small(x, others):
+        return with_chords()
+    any_close, any_nan = any_of(only(far < cosine.CLOSE), jnp.isnan(far))
+    return only_if(any_close | any_nan, with_chords, lambda: (only(far), jnp.bool(False)))
 
 
 def _forward(metric: Metric, symmetric: bool, *operands: Any) -> tuple[Any, Any]:
     # A second derivative meets the distances again, with cotangents that need not be symmetric.
     results = _distances(metric, False, *operands)
-    return results, (*operands, *results)
+    return results, (*operands[:-1], *results)
 
 
 def _backward(metric: Metric, symmetric: bool, saved: Any, cotangents: Any) -> tuple[Any, ...]:
@@ -150,7 +163,7 @@ def _backward(metric: Metric, symmetric: bool, saved: Any, cotangents: Any) -> t
         gradients = only_if(doubtful, from_differences, from_matmuls)
     grad_x, grad_y = jax.tree.map(lambda each: weighted(each, weights), gradients)
     if weights is None:
-        return grad_x, grad_y, None, None
+        return grad_x, grad_y, None, None, None
 
     def per_weight(gap: Array, coefficient: Array, distance: Array) -> Array:
         if metric == "manhattan":
@@ -158,7 +171,7 @@ def _backward(metric: Metric, symmetric: bool, saved: Any, cotangents: Any) -> t
         return slope(gap, coefficient, distance) * gap / 2
 
     grad_weights = direct.over_others(per_weight, others, x, coefficients, result).sum(0)
-    return grad_x, grad_y, grad_weights, None
+    return grad_x, grad_y, grad_weights, None, None
 
 
 _distances = custom_vjp(_forward, _backward, primal=_value, static=2)

@@ -8,6 +8,7 @@ from jax import Array
 from jaxmask._core.slabs import over_slabs
 from jaxmask._ops.gram import reference
 from jaxmask._ops.gram.reference import Normalisers
+from jaxmask._ops.gram.xla import LONGEST_SUM
 from jaxmask._ops.tuning import CPU
 
 
@@ -32,4 +33,4 @@ def gradients(
 
 
 def _height(x: Array) -> int:
-    return max(CPU.GRAM_SLAB // max(x.shape[1], 1), 256)
+    return min(max(CPU.GRAM_SLAB // max(x.shape[1], 1), 256), LONGEST_SUM)

@@ -8,9 +8,14 @@ from jaxtyping import Float
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.directions import inverse_lengths
 from jaxmask._core.dispatch import Implementation, Operation
-from jaxmask._ops.gram import cpu, reference
+from jaxmask._ops.gram import cpu, reference, xla
 
-GRAM = Operation("gram", reference.gram, cpu=Implementation(cpu.gram, "cpu", cpu.suits))
+GRAM = Operation(
+    "gram",
+    reference.gram,
+    xla=Implementation(xla.gram),
+    cpu=Implementation(cpu.gram, "cpu", cpu.suits),
+)
 GRADIENTS = Operation(
     "gram_gradients", reference.gradients, cpu=Implementation(cpu.gradients, "cpu", cpu.suits)
 )
