@@ -25,10 +25,10 @@ from jaxmask._diversity.samples import per_sample
 from jaxmask._diversity.sources import KernelLike, as_set, resolve
 from jaxmask._diversity.spectrum import spectrum
 from jaxmask._ops.gram import gram
+from jaxmask._ops.gram.xla import LONGEST_SUM
 
 # Entries are taken to be off by this many roundings, and by more if they are long sums.
 _NOISE = 4
-_LONGEST_SUM = 2048
 # Rounding may move the entropy and its gradient by these shares, before float64 takes over.
 _VALUE_ERROR = 1e-4
 _GRADIENT_ERROR = 3e-4
@@ -111,7 +111,7 @@ def _score(slack: float | None, sample_eps: float, samples: _Weighted) -> tuple[
     """The score, and whether the eigenvalues' errors might matter."""
     x, kernel, weights, order = samples
     eigen = spectrum(samples.matrix())
-    terms = min(max(x.shape), _LONGEST_SUM) if isinstance(kernel, CosineKernel) else 1
+    terms = min(max(x.shape), LONGEST_SUM) if isinstance(kernel, CosineKernel) else 1
     # A given matrix was rounded as the samples were.
     eps = sample_eps if kernel is None else float(jnp.finfo(x.dtype).eps)
     in_rank = jnp.arange(len(eigen.values), 0, -1) <= jnp.count_nonzero(weights)

@@ -78,15 +78,16 @@ def _as_tree(argument: Any) -> Any:
     """`argument`, with each list or tuple of numbers in it as one array."""
 
     def is_literal(node: Any) -> bool:
-        if type(node) not in (list, tuple):
+        if type(node) not in (list, tuple) or (isinstance(node, tuple) and not node):
             return False
-        # A list of rows is an array too, but a tuple of arrays is a batch with several parts.
-        return all(
+        # A list of equal rows is an array too, but a tuple of arrays is a batch with several parts.
+        is_numeric = all(
             isinstance(each, numbers.Number | np.generic)
             or (hasattr(each, "shape") and (isinstance(node, list) or not each.shape))
             or is_literal(each)
             for each in node
         )
+        return is_numeric and len(set(map(np.shape, node))) <= 1
 
     def convert(node: Any) -> Any:
         return from_host("batch", node) if is_literal(node) else node

@@ -146,3 +146,9 @@ def test_a_batch_as_a_training_step_has_it(transform, make_key):
     (expected, expected_aux), expected_gradient = jax.value_and_grad(plain, has_aux=True)(matrix)
     assert_close((loss, count, gradient), (expected, 3, expected_gradient))
     assert_close(aux["scores"][1:], expected_aux["scores"][1:])
+
+
+def test_a_list_of_unlike_arrays_is_a_batch_with_parts():
+    loss = jm.masked_loss(lambda batch: optax.softmax_cross_entropy_with_integer_labels(*batch[:2]))
+    expected = optax.softmax_cross_entropy_with_integer_labels(A, LABELS)[WHERE].mean()
+    assert_close(loss([A, LABELS, ()], where=WHERE), expected)
