@@ -32,14 +32,16 @@ class Contender:
 class Workload:
     """`build` gives the contenders by name, `OURS` among them.
 
-    Each leaf of a peer's result must be within `tolerance` of ours, relative to its norm.
-    `wide` marks the sweep over sizes and call styles, which runs only on request.
+    Each leaf of a peer's result must be within `tolerance` of ours, relative to its norm, in the
+    part that `compared` keeps. `wide` marks the sweep over sizes and call styles, which runs only
+    on request.
     """
 
     name: str
     build: Callable[[], dict[str, Contender]]
     tolerance: float = 1e-3
     wide: bool = False
+    compared: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,7 @@ def _check_agreement(workload: Workload, results: dict[str, Any]) -> None:
         leaves = [
             leaf.detach().double().cpu() if hasattr(leaf, "detach") else leaf for leaf in leaves
         ]
-        return [np.asarray(leaf).astype(np.float64).ravel() for leaf in leaves]
+        return [workload.compared(np.asarray(leaf).astype(np.float64)).ravel() for leaf in leaves]
 
     ours = arrays(results.pop(OURS))
     for name, result in results.items():

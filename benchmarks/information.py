@@ -106,6 +106,11 @@ def mapped(fn, *args):
     return jitted(jax.vmap(jax.value_and_grad(fn, 1)), *(np.stack([each] * 64) for each in args))
 
 
+def along_the_simplex(result):
+    """A channel's rows sum to 1, so its gradient is defined up to a constant in each."""
+    return result - result.mean(-1, keepdims=True) if result.ndim > 1 else result
+
+
 def beside_jax(name, n, m, style=trained):
     contenders = zip((OURS, "plain JAX"), FUNCTIONS[name], strict=True)
     return {label: style(fn, *arguments(name, n, m)) for label, fn in contenders}
@@ -134,7 +139,12 @@ WORKLOADS = [
     solver_row("random 64 × 64", random_problem, 0.15),
     loss_row(512),
     *(
-        Workload(f"`{name}`, {n} × {m}{note}", partial(beside_jax, name, n, m, style), wide=True)
+        Workload(
+            f"`{name}`, {n} × {m}{note}",
+            partial(beside_jax, name, n, m, style),
+            wide=True,
+            compared=along_the_simplex,
+        )
         for name in FUNCTIONS
         for n, m, note, style in [
             (2, 2, "", trained),
