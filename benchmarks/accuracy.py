@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxmask as jm
 from benchmarks.report import TABLES
-from tests.diversity.reference import collapsed, kernel_matrix, log_det_and_gradient, relative_error
+from tests.diversity.reference import collapsed, log_det_and_gradient, relative_error
 
 GAPS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-6)
 SHAPES = ("pairs", "clusters", "whole", "nested")
@@ -25,17 +25,18 @@ KERNELS = {
 
 
 def exact(x, kernel):
-    """NumPy's float64, but for the cosines' gradients, which come from jaxmask's own."""
-    kernel = (
-        kernel
-        if isinstance(kernel, jm.InverseKernel | jm.ExponentialKernel | jm.CosineKernel)
-        else jm.InverseKernel()
-    )
+    """The value and gradient from closed forms in NumPy's float64."""
+    if not isinstance(kernel, jm.InverseKernel | jm.ExponentialKernel | jm.CosineKernel):
+        kernel = jm.InverseKernel()
     if getattr(kernel, "metric", "cosine") != "cosine":
         return log_det_and_gradient(x, kernel)
-    with jax.enable_x64():
-        gradient = np.asarray(jax.grad(jm.log_dpp_diversity)(x.astype(np.float64), kernel=kernel))
-    return np.linalg.slogdet(kernel_matrix(x, kernel))[1], gradient
+    lengths = np.linalg.norm(x.astype(np.float64), axis=1, keepdims=True)
+    unit = x / lengths
+    if isinstance(kernel, jm.CosineKernel):
+        value, gradient = 2 * np.log(np.linalg.svdvals(unit)).sum(), 2 * np.linalg.pinv(unit).T
+    else:  # the cosine distance is half the squared distance of the directions
+        value, gradient = log_det_and_gradient(unit, jm.InverseKernel("sqeuclidean", scale=2.0))
+    return value, (gradient - unit * (gradient * unit).sum(1, keepdims=True)) / lengths
 
 
 def cell(kernel, gap):
@@ -57,6 +58,7 @@ lines = [
     "float32 against float64: absolute in the value / relative in the gradient. It is the worst",
     "over sets of 100 standard normal samples with 128 features, collapsed to the given gap in",
     "pairs, clusters, nested clusters and as a whole. `singular` means that some set gave `-inf`.",
+    "At the smallest gap, squared and cosine distances are close to float64's own rounding.",
     "",
     f"| Kernel | {' | '.join(f'Gap {gap:.0e}'.replace('e-0', 'e-') for gap in GAPS)} |",
     "|---" * (len(GAPS) + 1) + "|",
