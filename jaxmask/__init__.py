@@ -18,23 +18,31 @@ from jaxmask._losses.tokens import cross_entropy
 from jaxmask._losses.triplets import count_triplets, triplet_loss
 from jaxmask._ops.distances import Metric
 from jaxmask._softarg.soft_argmin import soft_argmax, soft_argmin
+from jaxmask._sparse.base import is_sparse, sparse_matmul
 from jaxmask._sparse.checkpoints import patterns_of, with_patterns
-from jaxmask._sparse.matrix import BlockSparse, is_sparse, sparse_matmul
+from jaxmask._sparse.dynamic import DynamicBlockSparse
+from jaxmask._sparse.matrix import BlockSparse
+from jaxmask._sparse.moments import repattern
+from jaxmask._sparse.norms import block_norms
 from jaxmask._sparse.partition import combine, partition
 from jaxmask._sparse.pattern import BlockPattern
-from jaxmask._sparse.pruning import prune, repattern
+from jaxmask._sparse.pruning import prune, prune_model
+from jaxmask._sparse.regrowth import regrow
+from jaxmask._sparse.sparsify import sparsify
 from jaxmask._sparse.train_only import train_only
 
 __all__ = [
     "BlockPattern",
     "BlockSparse",
     "CosineKernel",
+    "DynamicBlockSparse",
     "ExponentialKernel",
     "InverseKernel",
     "Kernel",
     "Metric",
     "RateDistortion",
     "accumulate",
+    "block_norms",
     "coding_rate",
     "combine",
     "contrastive_loss",
@@ -52,7 +60,9 @@ __all__ = [
     "partition",
     "patterns_of",
     "prune",
+    "prune_model",
     "rate_distortion_loss",
+    "regrow",
     "repattern",
     "select_diverse",
     "soft_argmax",
@@ -61,6 +71,7 @@ __all__ = [
     "soft_nonzero_mean",
     "solve_rate_distortion",
     "sparse_matmul",
+    "sparsify",
     "train_only",
     "triplet_loss",
     "vendi_score",

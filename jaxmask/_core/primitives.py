@@ -6,14 +6,14 @@ interface cannot express.
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
@@ -212,6 +212,105 @@ def _transpose_rowwise(cotangents: Any, *operands: Any, fn: Any, types: Types) -
 _rowwise = _primitive("rowwise_product", _multiply, _batch_rowwise)
 ad.primitive_jvps[_rowwise] = _jvp_of(_multiply)
 ad.primitive_transposes[_rowwise] = _transpose_rowwise
+
+
+# A function that tells the compiler how to partition it.
+
+
+def with_partitioning(fn: Callable[..., Any], custom: Callable[..., Any], *args: Any) -> Any:
+    """`custom(*args)`, which is `fn` under `custom_partitioning`.
+
+    That has no derivative, no `vmap` and no export. All three get `fn`.
+    """
+    operands, arguments = jax.tree.flatten(args)
+    jaxpr, results = jax.make_jaxpr(custom, return_shape=True)(*args)
+    flat = _partitioned.bind(
+        *operands,
+        fn=lambda *operands: jax.tree.leaves(fn(*arguments.unflatten(operands))),
+        custom=jaxpr,
+        types=tuple(jaxpr.out_avals),
+    )
+    return jax.tree.structure(results).unflatten(flat)
+
+
+def _run_whole(*operands: Array, fn: Callable[..., Arrays], custom: Any, types: Types) -> Arrays:
+    return fn(*operands)
+
+
+def _lower_partitioned(context: Any, *operands: Any, fn: Any, custom: Any, types: Types) -> Any:
+    module = context.module_context
+    has_devices = getattr(module.axis_context, "device_assignment", None)
+    can_call_back = has_devices and not module.lowering_parameters.for_export
+    return mlir.lower_fun(core.jaxpr_as_fun(custom) if can_call_back else fn)(context, *operands)
+
+
+def _batch_whole(size: int, operands: Arrays, axes: Any, *, fn: Any, **params: Any) -> Arrays:
+    return jax.vmap(fn, tuple(axes))(*operands)
+
+
+_partitioned = _primitive("with_partitioning", _run_whole, _batch_whole)
+mlir.register_lowering(_partitioned, _lower_partitioned)
+ad.primitive_jvps[_partitioned] = _jvp_of(_run_whole)
+
+
+# A traced function that is run on values other than arrays.
+
+
+class Equation(NamedTuple):
+    """One operation of a traced function. `run` applies it to arrays, and gives a list."""
+
+    name: str
+    params: dict[str, Any]
+    types: Types
+    run: Callable[..., list[Any]]
+
+
+def interpret(
+    jaxpr: Any, args: Sequence[Any], kinds: Any, rule: Callable[[Equation, list[Any]], list[Any]]
+) -> list[Any]:
+    """Run `jaxpr`, and leave to `rule` each operation that has an operand of one of `kinds`."""
+    constants = getattr(jaxpr, "consts", ())
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+    last_use = {id(atom): each for each in jaxpr.eqns for atom in each.invars}
+    last_use |= dict.fromkeys(map(id, jaxpr.outvars))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for each in jaxpr.eqns:
+        operands, primitive, source = list(map(read, each.invars)), each.primitive, each.source_info
+        run = functools.partial(_bind, each)
+        scope = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=scope), each.ctx.manager:
+            if any(isinstance(operand, kinds) for operand in operands):
+                params = each.params | (
+                    _scan_sizes(each.params) if primitive.name == "scan" else {}
+                )
+                types = tuple(result.aval for result in each.outvars)
+                results = rule(Equation(primitive.name, params, types, run), operands)
+            else:
+                results = run(*operands)
+        values.update(zip(each.outvars, results, strict=True))
+        # An eager call would otherwise hold every intermediate array until it ends.
+        for atom in each.invars:
+            if last_use[id(atom)] is each and not isinstance(atom, core.Literal):
+                values.pop(atom, None)
+    return list(map(read, jaxpr.outvars))
+
+
+def _bind(equation: Any, *operands: Any) -> list[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _scan_sizes(params: dict[str, Any]) -> dict[str, int]:
+    """JAX 0.10's parameters. JAX 0.12 has a tree of constants, carries and rows in their place."""
+    if "ft_in" not in params:
+        return {}
+    constants, carry, _ = params["ft_in"].unpack()
+    return {"num_consts": len(constants), "num_carry": len(carry)}
 
 
 # A function that compares by what it computes.

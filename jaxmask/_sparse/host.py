@@ -8,12 +8,16 @@ from jaxmask._core.checks import as_int
 from jaxmask._core.primitives import is_traced
 
 
-def concrete(name: str, value: Any) -> np.ndarray:
+def check_concrete(name: str, value: Any) -> None:
     if is_traced(value):
         raise TypeError(
             f"`{name}` decides the shapes of arrays, so it cannot be traced. Make this call "
             "outside `jax.jit`, `jax.vmap` and `jax.grad`, and pass its result in."
         )
+
+
+def concrete(name: str, value: Any) -> np.ndarray:
+    check_concrete(name, value)
     return np.asarray(value)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +16,24 @@ from jax.typing import DTypeLike
 
 from jaxmask._core.checks import ArrayLike
 from jaxmask._core.entry import from_host, jitted
-from jaxmask._ops.block_matmul import product
-from jaxmask._ops.block_matmul.tiling import Blocks
-from jaxmask._sparse import scipy_io, storage
+from jaxmask._ops.block_matmul.tiling import Blocks, Layout
+from jaxmask._sparse import algebra, scipy_io, storage
+from jaxmask._sparse.base import SparseMatrix
 from jaxmask._sparse.pattern import BlockPattern, Shape
+
+if TYPE_CHECKING:
+    from jaxmask._sparse.dynamic import DynamicBlockSparse
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class BlockSparse:
+class BlockSparse(SparseMatrix):
     """A matrix that stores only the blocks of its pattern.
 
     Its only leaves are the stored floats. So `jax.grad` returns a `BlockSparse`, an optimizer's
     state is as small as the weights, and nothing can train a structural zero.
+
+    `x @ w`, `w @ x` and `w ± array` give arrays. `2 * w`, `w / 2`, `-w`, `w ± v` and `w @ v` give a
+    `BlockSparse`, which stores the blocks that can be nonzero.
 
     Attributes:
         blocks: One `(count, height, width)` array per block shape, by decreasing height and then
@@ -46,13 +52,11 @@ class BlockSparse:
 
     blocks: Blocks
     pattern: BlockPattern
-    # NumPy then leaves `array @ w` to `__rmatmul__`.
-    __array_ufunc__ = None
 
     def __init__(self, blocks: Sequence[ArrayLike], pattern: BlockPattern):
         self.blocks = tuple(jnp.asarray(from_host("blocks", leaf)) for leaf in blocks)
         self.pattern = _as_pattern("pattern", pattern)
-        storage.check_blocks(self.blocks, pattern)
+        self._check()
 
     @classmethod
     def init(cls, key: Array, pattern: BlockPattern, dtype: DTypeLike = jnp.float32) -> BlockSparse:
@@ -78,41 +82,47 @@ class BlockSparse:
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.bsr_array` of exactly the stored entries. Half floats become float32."""
-        storage.check_blocks(self.blocks, self.pattern)
+        self._check()
+        if self.ndim > 2:
+            raise ValueError(f"{self} holds stacked matrices. Take one out with `jax.tree.map`.")
         return scipy_io.write(self.blocks, self.pattern)
 
-    def todense(self) -> Array:
-        """The whole matrix, zeros and all."""
-        return _to_dense(self)
+    def to_dynamic(self) -> DynamicBlockSparse:
+        """The same matrix with its pattern as data. The blocks must be equal."""
+        from jaxmask._sparse.dynamic import from_static
+
+        return from_static(self)
 
     @property
-    def T(self) -> BlockSparse:
-        """The transposed matrix."""
-        return _transpose(self)
+    def _stacks(self) -> Blocks:
+        return self.blocks
 
     @property
-    def shape(self) -> Shape:
-        """The matrix's rows and columns."""
+    def _matrix_shape(self) -> Shape:
         return self.pattern.shape
 
-    @property
-    def dtype(self) -> np.dtype:
-        """The type of the stored entries."""
-        return self.blocks[0].dtype
+    def _with_stacks(self, stacks: Any) -> BlockSparse:
+        return self.tree_unflatten(self.pattern, stacks)
 
-    def __matmul__(self, other: ArrayLike) -> Array:
-        return sparse_matmul(self, other)
+    def _check(self) -> None:
+        storage.check_blocks(self.blocks, self.pattern)
 
-    def __rmatmul__(self, other: ArrayLike) -> Array:
-        return sparse_matmul(other, self)
+    def _layout(self) -> tuple[Layout, None]:
+        return storage.layout(self.pattern), None
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{self} is not an array. Call `todense()`, or multiply with `@`.")
+    def _transposed(self) -> BlockSparse:
+        return BlockSparse(storage.transposed(self.blocks, self.pattern), self.pattern.T)
+
+    def _combined(self, operation: str, other: SparseMatrix, precision: Any = None) -> BlockSparse:
+        if not isinstance(other, BlockSparse):
+            return super()._combined(operation, other)
+        dtype = jnp.result_type(self.dtype, other.dtype)
+        a, b = (algebra.Stored(w.astype(dtype).blocks, w.pattern) for w in (self, other))
+        result = algebra.add(a, b) if operation == "+" else algebra.multiply(a, b, precision)
+        return BlockSparse(*result)
 
     def __repr__(self) -> str:
-        # optax and Flax put labels, shardings and `None` in place of the arrays.
-        held = getattr(self.blocks[0], "dtype", type(self.blocks[0]).__name__)
-        return f"BlockSparse({held}, {self.pattern})"
+        return f"BlockSparse({self._held()}, {self.pattern})"
 
     def _repr_svg_(self) -> str:
         return self.pattern._repr_svg_()
@@ -132,17 +142,6 @@ class BlockSparse:
         return matrix
 
 
-def is_sparse(node: Any) -> bool:
-    """Whether `node` is a sparse matrix. As `is_leaf`, it keeps `jax.tree.map` from entering one.
-
-    Examples:
-        >>> params = {"b": jnp.ones(2), "w": jm.prune(jnp.eye(2), 1, 0.5)}
-        >>> jax.tree.map(jm.is_sparse, params, is_leaf=jm.is_sparse)
-        {'b': False, 'w': True}
-    """
-    return isinstance(node, BlockSparse)
-
-
 def _as_pattern(name: str, value: Any) -> BlockPattern:
     if not isinstance(value, BlockPattern):
         raise TypeError(
@@ -150,51 +149,6 @@ def _as_pattern(name: str, value: Any) -> BlockPattern:
             "Build one from a mask with `BlockPattern.from_block_mask`."
         )
     return value
-
-
-def _as_operand(name: str, value: Any) -> Any:
-    return value if is_sparse(value) else from_host(name, value)
-
-
-@jitted("precision", a=_as_operand, b=_as_operand)
-def sparse_matmul(
-    a: BlockSparse | ArrayLike, b: BlockSparse | ArrayLike, *, precision: lax.PrecisionLike = None
-) -> Array:
-    """`a @ b`, where one operand is a `BlockSparse` and the other is dense.
-
-    Shapes, dtypes and precision follow `jnp.matmul`. The gradient of the sparse operand is computed
-    for its stored blocks alone. Where a dense product would be faster, that is what runs.
-
-    Args:
-        a: A `BlockSparse`, or an array of shape `(..., rows of b)`.
-        b: A `BlockSparse`, or an array of shape `(columns of a,)` or `(..., columns of a, n)`.
-        precision: As in `jnp.matmul`.
-
-    Examples:
-        >>> w = jm.BlockSparse.from_dense(jnp.eye(5), jm.BlockPattern.banded((5, 5), (2, 2)))
-        >>> print(jm.sparse_matmul(jnp.arange(5.0), w, precision="highest"))
-        [0. 1. 2. 3. 4.]
-    """
-    on_left = is_sparse(a)
-    if on_left == is_sparse(b):
-        raise TypeError(
-            "Exactly one of `a` and `b` must be a BlockSparse, got "
-            + ("two. Call `todense()` on one of them." if on_left else "none. Use `jnp.matmul`.")
-        )
-    w, x = (a, jnp.asarray(b)) if on_left else (b, jnp.asarray(a))
-    assert isinstance(w, BlockSparse)
-    storage.check_blocks(w.blocks, w.pattern)
-    left, right = (w.shape, x.shape) if on_left else (x.shape, w.shape)
-    if not x.ndim or left[-1] != right[-2:][0]:
-        raise ValueError(
-            f"`a` has shape {left} and `b` has shape {right}, but the last axis of `a` must match "
-            "the rows of `b`. Transpose one of them, or swap the two."
-        )
-    dtype = jnp.result_type(x, *w.blocks)
-    x, blocks = x.astype(dtype), tuple(leaf.astype(dtype) for leaf in w.blocks)
-    if on_left and x.ndim > 1:
-        return product(x.mT, blocks, storage.layout(w.pattern), on_left, precision).mT
-    return product(x, blocks, storage.layout(w.pattern), on_left, precision)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -222,15 +176,3 @@ def _from_dense(dense: ArrayLike, pattern: BlockPattern) -> BlockSparse:
     if not jnp.issubdtype(dense.dtype, jnp.inexact):
         dense = dense.astype(jnp.float32)
     return BlockSparse(storage.cut(dense, pattern), pattern)
-
-
-@jitted(w=_as_operand)
-def _to_dense(w: BlockSparse) -> Array:
-    storage.check_blocks(w.blocks, w.pattern)
-    return storage.layout(w.pattern).dense(w.blocks)
-
-
-@jitted(w=_as_operand)
-def _transpose(w: BlockSparse) -> BlockSparse:
-    storage.check_blocks(w.blocks, w.pattern)
-    return BlockSparse(storage.transposed(w.blocks, w.pattern), w.pattern.T)

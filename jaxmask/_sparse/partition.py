@@ -1,5 +1,6 @@
 """Taking the trainable entries out of a pytree, and putting them back."""
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmask._core.sharding import on_any_mesh
+from jaxmask._sparse.patched import PatchedTable
 from jaxmask._sparse.trainable import Mask, masks_for
 
 
@@ -68,8 +70,14 @@ def partition(params: Any, trainable: Any) -> tuple[Any, Any]:
     return values, frozen
 
 
-def combine(values: Any, frozen: Any) -> Any:
+def combine(values: Any, frozen: Any, *, lazy: bool = False) -> Any:
     """The parameters that `partition` split, with `values` in their places.
+
+    Args:
+        values: The trainable half.
+        frozen: The other half.
+        lazy: Keep a table apart from its trainable rows, so that no gradient of the whole table is
+            built. Such a table can be indexed, or passed to a function under `sparsify`.
 
     Examples:
         >>> values, frozen = jm.partition(jnp.zeros(3), [True, False, True])
@@ -77,7 +85,10 @@ def combine(values: Any, frozen: Any) -> Any:
         [1. 0. 1.]
     """
     return jax.tree.map_with_path(
-        _join, values, frozen, is_leaf=lambda node: node is None or isinstance(node, Remainder)
+        functools.partial(_join, lazy),
+        values,
+        frozen,
+        is_leaf=lambda node: node is None or isinstance(node, Remainder),
     )
 
 
@@ -106,7 +117,7 @@ def _locate(array: Array, mask: np.ndarray) -> Remainder:
     return Remainder(array, tuple(indices), tuple(spans))
 
 
-def _join(path: Any, values: Any, frozen: Any) -> Any:
+def _join(lazy: bool, path: Any, values: Any, frozen: Any) -> Any:
     name = f"values{jax.tree_util.keystr(path)}"
     if isinstance(values, Remainder):
         raise TypeError(f"`{name}` is a frozen part. The order is `combine(values, frozen)`.")
@@ -117,7 +128,8 @@ def _join(path: Any, values: Any, frozen: Any) -> Any:
                 f"`{name}` must have shape {wanted}, got {getattr(values, 'shape', values)}. "
                 "Pass the `values` and the `frozen` of one call to `partition`."
             )
-        return _set(frozen, values)
+        is_rows = np.ndim(values) > 1 and np.shape(values)[1:] == frozen.array.shape[1:]
+        return _patch(frozen, values) if lazy and is_rows else _set(frozen, values)
     if values is not None and frozen is not None:
         raise ValueError(
             f"`{name}` is in `frozen` too. "
@@ -139,6 +151,12 @@ def _get(frozen: Remainder) -> Array:
 def _set(frozen: Remainder, values: Array) -> Array:
     array = frozen.array.astype(jnp.result_type(frozen.array, values))
     return _overwrite(replace(frozen, array=array), values.astype(array.dtype))
+
+
+def _patch(frozen: Remainder, values: Array) -> PatchedTable:
+    dtype, rows = jnp.result_type(frozen.array, values), frozen.index[0]
+    rows = jnp.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows.ravel()
+    return PatchedTable(jnp.asarray(frozen.array, dtype), jnp.asarray(values, dtype), rows)
 
 
 def _scatter(frozen: Remainder, values: Array) -> Array:

@@ -105,12 +105,24 @@ class BlockPattern:
 
     @classmethod
     def random(
-        cls, key: jax.Array, shape: Shape, block_shape: Shape | int, density: float
+        cls,
+        key: jax.Array,
+        shape: Shape,
+        block_shape: Shape | int,
+        density: float,
+        *,
+        multiple_of: int = 1,
     ) -> BlockPattern:
-        """`round(density * blocks)` random blocks, at least one in every block row and column."""
+        """`round(density * blocks)` random blocks, at least one in every block row and column.
+
+        `multiple_of` rounds their number to a multiple of it, so that devices divide it.
+        """
         heights, widths = regular_grid(shape, block_shape)
         rows, cols = len(heights), len(widths)
         count, needed = blocks_at(density, rows * cols), max(rows, cols)
+        if (step := as_int("multiple_of", multiple_of, minimum=1)) > 1:
+            equal_blocks("the matrix", heights, widths)
+            count = step * min((count + step // 2) // step, rows * cols // step)
         if count < needed:
             raise ValueError(
                 f"`density={density}` keeps {count} of {rows}×{cols} blocks, which cannot reach "
@@ -230,6 +242,18 @@ def regular_grid(shape: Any, block_shape: Any) -> tuple[tuple[int, ...], tuple[i
         )
     )
     return heights, widths
+
+
+def equal_blocks(
+    name: str, heights: Sequence[int], widths: Sequence[int], wanted: Shape | None = None
+) -> None:
+    """Dynamic patterns, and counts that devices must divide, need one shape for every block."""
+    height, width = wanted or (heights[0], widths[0])
+    if set(heights) != {height} or set(widths) != {width}:
+        raise ValueError(
+            f"All blocks must be equal here, but blocks of {height}×{width} do not fill {name}, "
+            f"which is {sum(heights)}×{sum(widths)}. Choose a block shape that divides the matrix."
+        )
 
 
 def _as_block_mask(block_mask: ArrayLike) -> np.ndarray:

@@ -44,10 +44,10 @@ def leaf_names(pattern: BlockPattern) -> list[str]:
 
 def check_blocks(blocks: Blocks, pattern: BlockPattern) -> None:
     got, wanted = [np.shape(leaf) for leaf in blocks], [stack.shape for stack in stacks(pattern)]
-    if got != wanted:
+    if not got or got != [(*got[0][:-3], *shape) for shape in wanted]:
         raise ValueError(
             f"`blocks` has arrays of shapes {got!s:.80}, but {pattern} stores {wanted!s:.80}. "
-            "Pass one array per block shape. For stacked matrices, use `jax.vmap` or `lax.scan`."
+            "Pass one array per block shape, after any axes of stacked layers."
         )
 
 

@@ -9,8 +9,10 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxmask._core.checks import check_broadcasts
 from jaxmask._core.trees import is_float
+from jaxmask._sparse.base import is_sparse
 from jaxmask._sparse.host import concrete_mask
-from jaxmask._sparse.matrix import BlockSparse, is_sparse
+from jaxmask._sparse.matrix import BlockSparse
+from jaxmask._sparse.moving import Move, carry_out
 
 Mask = bool | np.ndarray
 
@@ -43,9 +45,11 @@ def _spread(name: str, given: Any, subtree: Any) -> Any:
     def for_node(node: Any) -> Any:
         if not is_sparse(node):
             return _for_leaf(name, mask, node)
+        if not isinstance(node, BlockSparse):
+            raise TypeError(f"`{name}` must be one bool, because the blocks of {node} can move.")
         check_broadcasts(name, mask, node.shape)
         with jax.ensure_compile_time_eval():
-            stored = BlockSparse.from_dense(np.broadcast_to(mask, node.shape), node.pattern)
+            (stored,) = carry_out([Move(name, np.broadcast_to(mask, node.shape), node.pattern)])
         return jax.tree.map(lambda m, leaf: _for_leaf(name, np.asarray(m) > 0, leaf), stored, node)
 
     if not mask.ndim:

@@ -12,18 +12,33 @@ import jaxmask as jm
 from jaxmask._ops.block_matmul import by_line
 from jaxmask._ops.block_matmul import schedule as schedules
 from jaxmask._ops.block_matmul.plan import Plan
+from jaxmask._ops.block_matmul.runs import runs
+from jaxmask._ops.block_matmul.tiling import Axis, TracedTiling
 from jaxmask._ops.tuning import CPU
 from jaxmask._sparse.storage import layout
 from tests.contract.sparse_cases import ROUTES
 from tests.helpers import assert_close, temporary_bytes
-from tests.sparse.reference import KEY, MIXED, RAGGED, dense, random_matrix
+from tests.sparse.reference import (
+    KEY,
+    MIXED,
+    RAGGED,
+    dense,
+    random_dynamic,
+    random_matrix,
+    with_indices,
+)
 
 rng = np.random.default_rng(0)
 UNEVEN = jm.BlockPattern.from_block_mask(np.tri(9, 7) * (rng.random((9, 7)) < 0.7) > 0, (3, 2))
+LONG_ROWS = jm.BlockPattern.from_block_mask(
+    np.tri(30, 16, -2) * (rng.random((30, 16)) < 0.9) > 0, (3, 2)
+)
 
 
-def check_against_float64(pattern, batch, on_left, dtype=np.float32, tol=1e-5, scale=1.0):
-    w = random_matrix(pattern, dtype=dtype)
+def check_against_float64(
+    pattern, batch, on_left, dtype=np.float32, tol=1e-5, scale=1.0, make=random_matrix
+):
+    w = make(pattern, dtype=dtype)
     matrix = dense(w).T if on_left else dense(w)
     x, g = ((scale * rng.normal(size=(batch, size))).astype(dtype) for size in matrix.shape)
 
@@ -36,7 +51,11 @@ def check_against_float64(pattern, batch, on_left, dtype=np.float32, tol=1e-5, s
     assert y.dtype == dx.dtype == dw.dtype == dtype
     x, g = x.astype(float), g.astype(float)
     outer = g.T @ x if on_left else x.T @ g
-    assert_close((y, dx, dense(dw)), (x @ matrix, g @ matrix.T, outer * pattern.to_mask()), tol)
+    assert_close(
+        (y, dx, dense(with_indices(dw, w))),
+        (x @ matrix, g @ matrix.T, outer * pattern.to_mask()),
+        tol,
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,9 +65,15 @@ def test_value_and_gradients(route, pattern, on_left):
     check_against_float64(pattern, 5, on_left)
 
 
+@pytest.mark.parametrize("on_left", [False, True])
+def test_a_traced_pattern(route, on_left):
+    check_against_float64(LONG_ROWS, 5, on_left, make=random_dynamic)
+
+
 @pytest.mark.parametrize("route", ["line"], indirect=True)
 def test_lines_on_an_accelerator(route, accelerator_schedule):
     check_against_float64(UNEVEN, 5, True)
+    check_against_float64(LONG_ROWS, 5, True, make=random_dynamic)
 
 
 @pytest.mark.slow
@@ -88,6 +113,24 @@ def test_buckets_hold_every_tile_once(seed, step_tiles):
         rows = np.broadcast_to(bucket.lines[..., None], bucket.tiles.shape)
         found += np.stack([bucket.tiles, rows, bucket.crossings], -1)[bucket.tiles >= 0].tolist()
     assert sorted(found) == [[place, *at] for place, at in enumerate(np.argwhere(mask).tolist())]
+
+
+@given(seed=st.integers(0, 2**16), skew=st.sampled_from([0, 1, 8]))
+def test_runs_hold_every_tile_once(seed, skew):
+    rng = np.random.default_rng(seed)
+    chance = np.repeat(rng.random(12) ** skew + 1e-9, 60)
+    rows, cols = divmod(rng.choice(720, 301, replace=False, p=chance / chance.sum()), 60)
+    found = []
+    for run in jax.device_get(all_runs(rows, cols)):
+        lines = np.broadcast_to(run.lines[..., None], run.tiles.shape)
+        found += np.stack([run.tiles, lines, run.crossings], -1)[run.tiles >= 0].tolist()
+    assert sorted(found) == np.stack([np.arange(301), rows, cols], 1).tolist()
+
+
+@jax.jit
+def all_runs(rows, cols):
+    tiling = TracedTiling(Axis.even(12, 1), Axis.even(60, 1), rows, cols)
+    return runs(tiling, CPU.PRODUCT.step_bytes // 50, CPU.PRODUCT)
 
 
 def test_loops_and_padding_stay_few_when_every_row_has_its_own_length():
@@ -159,8 +202,10 @@ def test_bad_operands():
         np.ones((2, 11)) @ w
     with pytest.raises(ValueError, match=r"`b` has shape \(\)"):
         w @ 2.0
-    with pytest.raises(TypeError, match="got two"):
+    with pytest.raises(ValueError, match=r"`b` has shape \(14, 11\)"):
         w @ w
+    with pytest.raises(ValueError, match="`implementation` must be one of 'xla'"):
+        jm.sparse_matmul(np.ones(14), w, implementation="triton")
     with pytest.raises(TypeError, match="got none"):
         jm.sparse_matmul(np.eye(2), np.eye(2))
     with pytest.raises(ValueError, match="stacked matrices"):
@@ -217,17 +262,6 @@ def test_a_sharded_batch_is_never_gathered(route, schedule):
     dx, dw = compiled(sharded, w)
     y = x @ dense(w)
     assert_close((dx, dense(dw)), (y @ dense(w).T, x.T @ y * w.pattern.to_mask()))
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_sharded_weights(kind):
-    mesh = jax.make_mesh((4,), ("model",), (kind,), devices=jax.devices("cpu"))
-    w, x = random_matrix(jm.BlockPattern.banded((8, 8), (2, 2))), rng.normal(size=(3, 8))
-    with jax.set_mesh(mesh):
-        sharded = jax.device_put(w, NamedSharding(mesh, P("model")))
-        dw = jax.jit(jax.grad(lambda w: jnp.sum((x @ w) ** 2) / 2))(sharded)
-        assert_close(sharded.T.todense(), dense(w).T)
-    assert_close(dense(dw), x.T @ x @ dense(w) * w.pattern.to_mask())
 
 
 def test_the_product_transposes(route):

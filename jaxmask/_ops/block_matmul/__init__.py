@@ -8,12 +8,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from jax import Array, lax
 
-from jaxmask._core.dispatch import Implementation, Operation
+from jaxmask._core.dispatch import Implementation, Operation, is_symbolic
 from jaxmask._core.primitives import rowwise_product
 from jaxmask._core.sharding import vary_alike
-from jaxmask._ops.block_matmul import by_line, by_matrix, by_tile, reference, schedule
+from jaxmask._ops.block_matmul import by_line, by_matrix, by_tile, reference, schedule, shares
 from jaxmask._ops.block_matmul.plan import Plan
 from jaxmask._ops.block_matmul.tiling import Blocks, Layout
 from jaxmask._ops.tuning import CPU, Accelerator, ProductCosts
@@ -36,23 +37,46 @@ MULTIPLY = Operation(
 
 
 def product(
-    x: Array, blocks: Blocks, layout: Layout, transposed: bool, precision: lax.PrecisionLike
+    x: Array,
+    blocks: Blocks,
+    layout: Layout,
+    *,
+    transposed: bool,
+    precision: lax.PrecisionLike,
+    implementation: str | None,
+    may_be_split: bool,
 ) -> Array:
-    """`x @ W`, or `x @ W.T` if `transposed`, under any leading axes of `x`."""
+    """`x @ W`, or `x @ W.T` if `transposed`, under any leading axes of `x`.
+
+    `may_be_split` says that the blocks may be spread over devices.
+    """
     outputs = layout.whole.down if transposed else layout.whole.across
-    multiply = _Product(layout, transposed, precision)
-    return rowwise_product(multiply, outputs.length, *vary_alike(x, *blocks))
+    weights, structure = jax.tree.flatten((blocks, layout))
+    multiply = _Product(structure, transposed, precision, implementation, may_be_split)
+    return rowwise_product(multiply, outputs.length, *vary_alike(x, *weights))
 
 
 @dataclass(frozen=True)
 class _Product:
     """A function that compares by content, as a primitive's parameter must."""
 
-    layout: Layout
+    structure: Any
     transposed: bool
     precision: lax.PrecisionLike
+    implementation: str | None
+    may_be_split: bool
 
-    def __call__(self, x: Array, *blocks: Array) -> Array:
+    def __call__(self, x: Array, *weights: Array) -> Array:
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        y = MULTIPLY(rows, blocks, **vars(self))
+        operands = rows, *self.structure.unflatten(weights)
+        y = (
+            shares.multiply(self._on_one_device, *operands)
+            if self.may_be_split and not is_symbolic(rows.shape[0])
+            else self._on_one_device(*operands)
+        )
         return y.reshape(*x.shape[:-1], y.shape[-1])
+
+    def _on_one_device(self, x: Array, blocks: Blocks, layout: Layout) -> Array:
+        name = self.implementation
+        run = MULTIPLY if name is None else MULTIPLY.implementations[name].run
+        return run(x, blocks, layout=layout, transposed=self.transposed, precision=self.precision)

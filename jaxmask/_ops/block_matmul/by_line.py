@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._ops.block_matmul.plan import Plan
+from jaxmask._ops.block_matmul.runs import runs
 from jaxmask._ops.block_matmul.schedule import Lines, buckets, planned_batch
-from jaxmask._ops.block_matmul.tiling import Blocks, Tiling, take
+from jaxmask._ops.block_matmul.tiling import Blocks, Tiling, TracedTiling, take
 from jaxmask._ops.tuning import ProductCosts
 
 Carry = TypeVar("Carry")
@@ -29,33 +30,32 @@ def _forward(plan: Plan, x: Array, tiles: Array) -> Array:
 
     def step(y: Array, columns: Lines) -> Array:
         weights, inputs = _joined(take(tiles, columns.tiles)), _joined(take(x, columns.crossings))
-        return _put(y, columns.lines, plan.contract(weights, 1, inputs, 1))
+        return _collect(plan, y, columns.lines, plan.contract(weights, 1, inputs, 1))
 
     across = plan.tiling.across
     y = jnp.zeros_like(x, shape=(across.count, across.tile, x.shape[-1]))
     return _sweep(step, y, plan.tiling.T, x, plan.costs)
 
 
-def _backward(plan: Plan, operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+def _backward(operands: tuple[Plan, Array, Array], g: Array) -> tuple[None, Array, Array]:
     """`dx[r] = sum_c tile[r, c] @ g[c]` and `dtile[r, c] = x[r] @ g[c].T`, from one gather of `g`.
 
     Autodiff would keep every gathered input, and scatter-add its gradient back.
     """
-    x, tiles = operands
+    plan, x, tiles = operands
 
     def step(gradients: tuple[Array, Array], rows: Lines) -> tuple[Array, Array]:
         weights, outputs = take(tiles, rows.tiles), _joined(take(g, rows.crossings))
         side_by_side = weights.swapaxes(1, 2).reshape(len(weights), tiles.shape[1], -1)
         dx = plan.contract(side_by_side, 2, outputs, 1)
         dtiles = plan.contract(outputs, 2, take(x, rows.lines), 2).reshape(weights.mT.shape).mT
-        return _put(gradients[0], rows.lines, dx), _put(gradients[1], rows.tiles, dtiles)
+        return _collect(plan, gradients[0], rows.lines, dx), _put(gradients[1], rows.tiles, dtiles)
 
-    return _sweep(step, (jnp.zeros_like(x), jnp.zeros_like(tiles)), plan.tiling, g, plan.costs)
+    zeros = jnp.zeros_like(x), jnp.zeros_like(tiles)
+    return None, *_sweep(step, zeros, plan.tiling, g, plan.costs)
 
 
-_product = custom_vjp(
-    lambda plan, *operands: (_forward(plan, *operands), operands), _backward, static=1
-)
+_product = custom_vjp(lambda *operands: (_forward(*operands), operands), _backward)
 
 
 def _sweep(
@@ -68,7 +68,8 @@ def _sweep(
     """Run `step` over every row of `tiling`, a group of rows at a time."""
     _, width, batch = gathered.shape
     bytes_per_tile = width * (tiling.down.tile + planned_batch(batch)) * gathered.dtype.itemsize
-    for bucket in buckets(tiling, bytes_per_tile, costs):
+    schedule = runs if isinstance(tiling, TracedTiling) else buckets
+    for bucket in schedule(tiling, bytes_per_tile, costs):
         carry, _ = lax.scan(lambda carry, lines: (step(carry, lines), None), carry, bucket)
     return carry
 
@@ -76,6 +77,13 @@ def _sweep(
 def _joined(gathered: Array) -> Array:
     """Each line's pieces, one below the other."""
     return lax.collapse(gathered, 1, 3)
+
+
+def _collect(plan: Plan, array: Array, lines: Any, values: Array) -> Array:
+    """A traced pattern's lines come in several runs, and a static one's whole."""
+    if isinstance(plan.tiling, TracedTiling):
+        return array.at[lines].add(values, mode="drop", wrap_negative_indices=False)
+    return _put(array, lines, values)
 
 
 def _put(array: Array, index: Any, values: Array) -> Array:

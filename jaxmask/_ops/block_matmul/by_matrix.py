@@ -2,13 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import CustomVJPPrimal
+from jax.custom_derivatives import CustomVJPPrimal, custom_vjp_primal_tree_values
 
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._ops.block_matmul.plan import Plan
 from jaxmask._ops.block_matmul.tiling import Blocks
 
-Residuals = tuple[Array, Array | None]
+Residuals = tuple[Plan, Array, Array | None]
 
 
 def multiply(x: Array, blocks: Blocks, plan: Plan) -> Array:
@@ -24,13 +24,14 @@ def _value_and_matrix(plan: Plan, x: Array, tiles: Array) -> tuple[Array, Array]
 
 
 def _forward(plan: Plan, x: CustomVJPPrimal, tiles: CustomVJPPrimal) -> tuple[Array, Residuals]:
+    plan = custom_vjp_primal_tree_values(plan)
     y, matrix = _value_and_matrix(plan, x.value, tiles.value)
-    return y, (x.value, matrix if x.perturbed else None)
+    return y, (plan, x.value, matrix if x.perturbed else None)
 
 
-def _backward(plan: Plan, residuals: Residuals, g: Array) -> tuple[Array | None, Array]:
+def _backward(residuals: Residuals, g: Array) -> tuple[None, Array | None, Array]:
     """Autodiff would hold the matrix and its gradient at once, and scatter where this gathers."""
-    x, matrix = residuals
+    plan, x, matrix = residuals
     dx = None
     if matrix is not None:
         dx = jnp.matmul(g, matrix.T, precision=plan.precision)
@@ -38,14 +39,13 @@ def _backward(plan: Plan, residuals: Residuals, g: Array) -> tuple[Array | None,
     left, right = (g, x) if plan.transposed else (x, g)
     # XLA's fast CPU product does not take a transposed left operand.
     gradient = jnp.matmul(lax.optimization_barrier(left.T), right, precision=plan.precision)
-    return dx, plan.layout.compact.extract(gradient)
+    return None, dx, plan.layout.compact.extract(gradient)
 
 
 _product = custom_vjp(
     _forward,
     _backward,
     primal=lambda *args: _value_and_matrix(*args)[0],
-    static=1,
     symbolic_zeros=True,
 )
 

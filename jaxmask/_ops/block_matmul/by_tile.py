@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._ops.block_matmul.plan import Plan
-from jaxmask._ops.block_matmul.tiling import Blocks
+from jaxmask._ops.block_matmul.tiling import Blocks, Index
 
 
 def multiply(x: Array, blocks: Blocks, plan: Plan) -> Array:
@@ -22,20 +22,19 @@ def _forward(plan: Plan, x: Array, tiles: Array) -> Array:
     return _summed(x[tiling.rows], tiles, 1, tiling.cols, tiling.across.count, plan)
 
 
-def _backward(plan: Plan, operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+def _backward(operands: tuple[Plan, Array, Array], g: Array) -> tuple[None, Array, Array]:
     """Autodiff would write the weights' gradient transposed, and then copy it."""
-    (x, tiles), tiling = operands, plan.tiling
+    plan, x, tiles = operands
+    tiling = plan.tiling
     outputs = g[tiling.cols]
     dx = _summed(outputs, tiles, 2, tiling.rows, tiling.down.count, plan)
-    return dx, plan.contract(x.mT[tiling.rows], 2, outputs, 1)
+    return None, dx, plan.contract(x.mT[tiling.rows], 2, outputs, 1)
 
 
-_product = custom_vjp(
-    lambda plan, *operands: (_forward(plan, *operands), operands), _backward, static=1
-)
+_product = custom_vjp(lambda *operands: (_forward(*operands), operands), _backward)
 
 
-def _summed(x: Array, tiles: Array, axis: int, lines: np.ndarray, count: int, plan: Plan) -> Array:
+def _summed(x: Array, tiles: Array, axis: int, lines: Index, count: int, plan: Plan) -> Array:
     """Each line's sum of `x[t]` times tile `t`. As in `jnp.matmul`, half floats round once."""
     wide = np.float32 if x.dtype in (jnp.float16, jnp.bfloat16) else x.dtype
     terms = plan.contract(x, 2, tiles, axis, wide)

@@ -1,7 +1,8 @@
 """What every route is told about a product, apart from its arrays."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
+import jax
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -9,11 +10,15 @@ from jaxmask._ops.block_matmul.tiling import Blocks, Layout, Tiling
 from jaxmask._ops.tuning import ProductCosts
 
 
-class Plan(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Plan:
+    """A pytree whose only leaves are the indices of a traced pattern."""
+
     layout: Layout
-    transposed: bool
-    precision: lax.PrecisionLike
-    costs: ProductCosts
+    transposed: bool = field(metadata={"static": True})
+    precision: lax.PrecisionLike = field(metadata={"static": True})
+    costs: ProductCosts = field(metadata={"static": True})
 
     @property
     def tiling(self) -> Tiling:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmask._core.dispatch import is_symbolic
-from jaxmask._ops.block_matmul.tiling import Layout, Tiling, starts
+from jaxmask._ops.block_matmul.tiling import Index, Layout, Tiling, starts
 from jaxmask._ops.tuning import ProductCosts, RouteCost
 
 # Each bucket is compiled apart, so it must save this share of the work to be worth having.
@@ -57,9 +57,9 @@ class Lines(NamedTuple):
         crossings: The same shape: for each tile, the line that crosses there.
     """
 
-    lines: np.ndarray
-    tiles: np.ndarray
-    crossings: np.ndarray
+    lines: Index
+    tiles: Index
+    crossings: Index
 
 
 def buckets(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[Lines]:

@@ -8,11 +8,13 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 Blocks = tuple[Array, ...]
+Index = np.ndarray | Array
 
 # What a tile costs apart from its arithmetic, as a number of extra rows or columns.
 TILE_OVERHEAD = 16
@@ -22,14 +24,18 @@ def starts(sizes: tuple[int, ...] | np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes
 
 
-def take(array: Array, index: Array | np.ndarray, axis: int = 0) -> Array:
+def take(array: Array, index: Index, axis: int = 0) -> Array:
     """The entries at `index` along `axis`, and zeros where the index is -1."""
+    if array.shape[axis] == 0:
+        array = pad(array, [(0, int(each == axis)) for each in range(array.ndim)])
     at = array.at[(slice(None),) * axis + (index,)]
     return at.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def rearrange(array: Array, index: np.ndarray, axis: int = 0) -> Array:
+def rearrange(array: Array, index: Index, axis: int = 0) -> Array:
     """`take`, by a slice and a pad wherever those can do it."""
+    if not isinstance(index, np.ndarray):
+        return take(array, index, axis)
     (kept,) = np.nonzero(index >= 0)
     if np.any(np.diff(kept) != 1) or np.any(np.diff(index[kept]) != 1):
         return take(array, index, axis)
@@ -43,8 +49,10 @@ def pad(array: Array, margins: list[tuple[int, int]]) -> Array:
     return lax.pad(array, np.zeros((), array.dtype), [(*each, 0) for each in margins])
 
 
-def inverse(index: np.ndarray, length: int) -> np.ndarray:
+def inverse(index: Index, length: int) -> Index:
     """Where each of `range(length)` stands in `index`, or -1."""
+    if not isinstance(index, np.ndarray):
+        return jnp.full(length, -1, np.int32).at[index].set(lax.iota(np.int32, len(index)))
     places = np.full(length, -1, np.int32)
     places[index[index >= 0]] = np.flatnonzero(index >= 0)
     return places
@@ -77,6 +85,12 @@ class Axis:
         source = np.where(offset < sizes[owner], starts(sizes)[owner] + offset, -1)
         return cls(tile, starts(spans), source.astype(np.int32), sum(block_sizes))
 
+    @classmethod
+    @functools.lru_cache(maxsize=256)
+    def even(cls, length: int, tile: int) -> "Axis":
+        """Equal tiles with no padding. Axes compare by identity, so equal ones are one object."""
+        return cls(tile, np.arange(length // tile), np.arange(length, dtype=np.int32), length)
+
     @property
     def count(self) -> int:
         return len(self.source) // self.tile
@@ -97,18 +111,19 @@ def _best_tile(sizes: np.ndarray) -> int:
     return int(candidates[cost.argmin()])
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Tiling:
     """Tile `t` lies at `(rows[t], cols[t])` of the grid that `down` and `across` span."""
 
     down: Axis
     across: Axis
-    rows: np.ndarray
-    cols: np.ndarray
+    rows: Index
+    cols: Index
 
     @functools.cached_property
     def T(self) -> "Tiling":
-        return Tiling(self.across, self.down, self.cols, self.rows)
+        return type(self)(self.across, self.down, self.cols, self.rows)
 
     def tiles(self, blocks: Blocks) -> Array:
         """The stored blocks as one `(tiles, height, width)` array."""
@@ -136,6 +151,14 @@ class Tiling:
         if len(self.rows) == self.down.count == self.across.count == 1:
             return dense[None]
         return pieces[self.rows, :, self.cols]
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["rows", "cols"], meta_fields=["down", "across"]
+)
+@dataclass(frozen=True, eq=False)
+class TracedTiling(Tiling):
+    """A tiling whose places are data. They must be distinct and on the grid."""
 
 
 class Layout(NamedTuple):
