@@ -11,7 +11,16 @@ import numpy as np
 import optax
 
 import jaxmask as jm
-from benchmarks.harness import OURS, Contender, Workload, eager, in_float64, jitted, torch_device
+from benchmarks.harness import (
+    OURS,
+    Contender,
+    Workload,
+    eager,
+    in_float64,
+    jitted,
+    jitted_grad,
+    torch_device,
+)
 
 
 def random_pattern(size, block, density):
@@ -73,6 +82,25 @@ def dense(x, w):
 def masked_dense(x, w, product=operator.matmul):
     step = value_and_gradients(lambda x, w, mask: product(x, jnp.where(mask, w, 0)))
     return on_stored_blocks(jitted(step, x, w.todense(), w.pattern.to_mask()), w.pattern)
+
+
+def gathered(x, w):
+    """What a user who knows the problem writes: gather, a batched matmul, and `segment_sum`."""
+    (blocks,), pattern = w.blocks, w.pattern
+
+    def product(x, blocks, rows, cols):
+        inputs = x.reshape(len(x), -1, blocks.shape[1]).swapaxes(0, 1)[rows]
+        sums = jax.ops.segment_sum(inputs @ blocks, cols, len(pattern.col_sizes))
+        return sums.swapaxes(0, 1).reshape(len(x), -1)
+
+    return jitted(value_and_gradients(product), x, blocks, pattern.block_rows, pattern.block_cols)
+
+
+def traced(x, w):
+    def product(x, values, indices):
+        return x @ jm.combine(values, indices)
+
+    return jitted(value_and_gradients(product), x, *jm.partition(w.to_dynamic(), True))
 
 
 def to_torch(array):
@@ -138,9 +166,28 @@ def headline(batch, size, block, density, dtype=jnp.float32):
     x, w = operands(batch, random_pattern(size, block, density), dtype)
     return {
         OURS: ours(x, w),
+        "JAX, gathered": gathered(x, w),
         "dense JAX": dense(x, w),
         "dense PyTorch": torch_dense(x, w),
         "PyTorch BSR": torch_bsr(x, w),
+    }
+
+
+def traced_pattern(batch, size, block, density, dtype):
+    x, w = operands(batch, random_pattern(size, block, density), dtype)
+    return {
+        OURS: traced(x, w),
+        "jaxmask, static pattern": ours(x, w),
+        "JAX, gathered": gathered(x, w),
+    }
+
+
+def traced_and_masked(batch, pattern, dtype=jnp.float32):
+    x, w = operands(batch, pattern(), dtype)
+    return {
+        OURS: traced(x, w),
+        "JAX, gathered": gathered(x, w),
+        "masked dense JAX": masked_dense(x, w),
     }
 
 
@@ -193,6 +240,65 @@ def ten_rows():
     }
 
 
+def new_tokens():
+    """The gradient of eight new rows of a table. The peer keeps them in an array of their own."""
+    table = jax.random.normal(jax.random.key(0), (30_530, 384))
+    tokens = np.random.default_rng(0).integers(30_400, 30_530, 128)
+    values, frozen = jm.partition(table, np.arange(30_530)[:, None] >= 30_522)
+
+    def lazily(values, frozen, tokens):
+        return jnp.sin(jm.combine(values, frozen, lazy=True)[tokens]).sum()
+
+    def by_hand(values, table, tokens):
+        return jnp.sin(
+            jnp.where(tokens[:, None] >= 30_522, values[tokens - 30_522], table[tokens])
+        ).sum()
+
+    return {
+        OURS: jitted_grad(lazily, values, frozen, tokens),
+        "two arrays, by hand": jitted_grad(by_hand, values, table, tokens),
+    }
+
+
+def stock_layers():
+    """Two layers that were written for arrays. The peer masks their dense weights."""
+    x, w = operands(256, USUAL())
+
+    def layers(x, w):
+        return jnp.einsum("bi,oi->bo", jax.nn.relu(jnp.dot(x, w)), w)
+
+    return {OURS: ours(x, w, jm.sparsify(layers)), "masked dense JAX": masked_dense(x, w, layers)}
+
+
+def regrowth():
+    """RigL's move from a dense gradient. The peer keeps a dense matrix and a mask of its blocks."""
+    d = jm.DynamicBlockSparse.init(jax.random.key(0), USUAL())
+    gradient = jax.random.normal(jax.random.key(1), d.shape)
+
+    def plain(w, mask, gradient):
+        blocks = w.reshape(32, 64, 32, 64)
+        norms, scores = (
+            jnp.sum(each**2, (1, 3)) for each in (blocks, gradient.reshape(blocks.shape))
+        )
+        kept = mask & (norms > jnp.sort(jnp.where(mask, norms, jnp.inf), None)[29])
+        grown = ~mask & (scores >= jnp.sort(jnp.where(mask, 0, scores), None)[-30])
+        return jnp.where(kept[:, None, :, None], blocks, 0).reshape(w.shape), kept | grown
+
+    step = jitted(lambda d, gradient: jm.regrow(d, jm.block_norms(gradient, 64), 30), d, gradient)
+    return {
+        OURS: compared_as(lambda d: (d.todense(), d.pattern.block_mask), step),
+        "masked dense JAX": jitted(plain, d.todense(), d.pattern.block_mask, gradient),
+    }
+
+
+def square():
+    _, w = operands(1, USUAL())
+    return {
+        OURS: compared_as(lambda w: w.todense(), jitted(operator.matmul, w, w)),
+        "dense JAX": jitted(operator.matmul, w.todense(), w.todense()),
+    }
+
+
 def skewed():
     """A few block rows and columns hold most of the blocks, as after pruning."""
     rng = np.random.default_rng(0)
@@ -227,6 +333,20 @@ WORKLOADS = [
     row(256, 4096, 64, 0.1),
     row(256, 4096, 128, 0.1),
     row(256, 2048, 32, 0.1),
+    row(256, 4096, 64, 0.1, build=traced_pattern, note=", traced pattern"),
+    wide("`x @ d`, traced, 8 × 64², 25% of 8", traced_and_masked, 8, random(64, 8, 0.25)),
+    wide("`x @ d`, traced, 1 × 2048², 10% of 64", traced_and_masked, 1, USUAL),
+    wide(
+        "`x @ d`, traced, 1024 × 384 × 1536, 25% of 32",
+        traced_and_masked,
+        1024,
+        random((384, 1536), 32, 0.25),
+    ),
+    wide("`x @ d`, traced, 256 × 2048², skewed pattern", traced_and_masked, 256, skewed),
+    wide("`sparsify`, two layers, 256 × 2048², 10%", stock_layers),
+    wide("`block_norms` and `regrow`, 2048², 10%, value only", regrowth),
+    wide("`w @ w`, 2048², 10%, value only", square),
+    wide("`combine(lazy=True)`, 8 rows of 30,530 × 384", new_tokens),
     wide("`x @ w`, 8 × 64², 25% of blocks of 8", masked, 8, random(64, 8, 0.25)),
     wide("`x @ w`, 64 × 256², 25% of blocks of 16", masked, 64, random(256, 16, 0.25)),
     wide("`x @ w`, 1 × 2048², 10% of blocks of 64", masked, 1, USUAL),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmask._ops.block_matmul.plan import Plan
 from jaxmask._ops.block_matmul.tiling import Blocks, starts, take
 from jaxmask._sparse.pattern import BlockPattern
 from jaxmask._sparse.storage import Stack, corners, stacks
@@ -41,7 +42,7 @@ def multiply(a: Stored, b: Stored, precision: lax.PrecisionLike) -> Stored:
     pattern = BlockPattern(left.row_sizes, right.col_sizes, rows, cols)
 
     dtype = a.blocks[0].dtype
-    wide = np.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype
+    wide = Plan.accumulator(a.blocks[0])
     targets = {stack.block_shape: stack for stack in stacks(pattern)}
     sums = {shape: jnp.zeros(stack.shape, wide) for shape, stack in targets.items()}
     for (x, of_x), (y, of_y) in itertools.product(

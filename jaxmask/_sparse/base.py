@@ -181,7 +181,15 @@ def is_sparse(node: Any) -> TypeGuard[SparseMatrix]:
 
 
 def as_operand(name: str, value: Any) -> Any:
-    return value if is_sparse(value) else from_host(name, value)
+    return unwrapped(value) if is_sparse(value) else from_host(name, value)
+
+
+def unwrapped(w: Any) -> Any:
+    """The matrix of plain arrays. NNX keeps each leaf in a variable."""
+    if isinstance(w._stacks[0], Array):
+        return w
+    leaves, static = w.tree_flatten()
+    return w.tree_unflatten(static, [(jax.tree.leaves(leaf) or [leaf])[0] for leaf in leaves])
 
 
 def each_layer(fn: Function, ndim: int) -> Function:
@@ -237,7 +245,7 @@ def sparse_matmul(
     if not is_sparse(w):
         raise TypeError("`a` or `b` must be a sparse matrix, got none. Use `jnp.matmul`.")
     # Inside `jitted`, explicit axes have become automatic, and no longer show in the types.
-    may_be_split = shares.may_be_split(w._stacks)
+    may_be_split = shares.may_be_split(unwrapped(w)._stacks)
     return _matmul(a, b, precision, implementation, may_be_split)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +11,7 @@ import optax
 from jax.tree_util import keystr
 
 from jaxmask._core.optimizers import differentiated
-from jaxmask._sparse.base import is_sparse
+from jaxmask._sparse.base import is_sparse, unwrapped
 from jaxmask._sparse.dynamic import DynamicBlockSparse
 from jaxmask._sparse.moving import Move, carry_out, is_matrix_or_placeholder, target_of
 
@@ -47,11 +48,13 @@ def repattern(
         {'w': BlockSparse(float32, BlockPattern(2×2, 2 of 2×2 blocks))}
     """
     now, before = _by_path(params), _by_path(previous)
-    hidden_whole = _hidden_whole(opt_state)
+    hidden_whole, variables = _hidden_whole(opt_state), _as_variables(now)
 
     def follow(path: tuple[Any, ...], moment: Any) -> Move:
-        # A state holds copies of the parameters' tree, so a moment's path ends with its owner's.
-        owner = next((path[at:] for at in range(len(path) + 1) if path[at:] in now), None)
+        owner = _ending(path, now)
+        if variable := _ending(_names(path), variables):
+            owner = variables[variable]
+            moment = now[owner]._with_leaves(moment, None, None)
         name, param = f"opt_state{keystr(path)}", now.get(owner)
         if is_sparse(moment):
             if owner is None or np.shape(param)[-2:] != moment.shape[-2:]:
@@ -71,9 +74,14 @@ def repattern(
             moment = _with_indices(name, moment, before.get(owner))
         return Move(name, moment, target_of(param))
 
+    def put_back(path: tuple[Any, ...], old: Any, new: Any) -> Any:
+        return new.blocks if _ending(_names(path), variables) else _indexed_like(old, new)
+
     moments, structure = jax.tree.flatten_with_path(opt_state, is_matrix_or_placeholder)
     moved = carry_out([follow(*each) for each in moments])
-    state = structure.unflatten(map(_indexed_like, (moment for _, moment in moments), moved))
+    state = structure.unflatten(
+        put_back(*old, new) for old, new in zip(moments, moved, strict=True)
+    )
     if optimizer is None:
         return state
     values = jax.tree.map(lambda node: _indexed_like(None, node), params, is_leaf=is_sparse)
@@ -82,7 +90,23 @@ def repattern(
 
 
 def _by_path(params: Any) -> dict[Any, Any]:
-    return dict(jax.tree.leaves_with_path(differentiated(params), is_leaf=is_sparse))
+    nodes = jax.tree.leaves_with_path(differentiated(params), is_leaf=is_sparse)
+    return {path: unwrapped(node) if is_sparse(node) else node for path, node in nodes}
+
+
+def _as_variables(params: dict[Any, Any]) -> dict[tuple[str, ...], Any]:
+    """`nnx.Optimizer` keeps a mapping of variables in place of a matrix, under keys of its own."""
+    paths = (path for path, node in params.items() if isinstance(node, DynamicBlockSparse))
+    return {(*_names(path), "blocks", "value"): path for path in paths}
+
+
+def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(keystr((key,), simple=True) for key in path)
+
+
+def _ending(path: tuple[Any, ...], among: Container[Any]) -> Any:
+    """A state holds copies of the parameters' tree, so a moment's path ends with its owner's."""
+    return next((path[at:] for at in range(len(path) + 1) if path[at:] in among), None)
 
 
 def _with_indices(name: str, moment: DynamicBlockSparse, owner: Any) -> DynamicBlockSparse:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_float
+from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.entry import jitted
 from jaxmask._ops.block_matmul.tiling import pad
 from jaxmask._sparse.base import SparseMatrix, as_operand, each_layer, is_sparse, nan_unless
@@ -64,15 +65,27 @@ def has_blocks(w: Any, block_shape: Shape | int | None) -> bool:
 
 
 def frobenius(blocks: Array, axes: tuple[int, ...] = (-2, -1)) -> Array:
-    """The norm over `axes`. Each block is scaled first, so no square overflows or vanishes."""
-    blocks = as_float("matrix", jnp.abs(blocks) if jnp.iscomplexobj(blocks) else blocks)
+    real = as_float("matrix", jnp.abs(blocks) if jnp.iscomplexobj(blocks) else blocks)
+    return _norm(axes, real).squeeze(axes)
+
+
+def _forward(axes: tuple[int, ...], blocks: Array) -> tuple[Array, tuple[Array, Array]]:
+    """Each block is scaled first, so that no square overflows or vanishes."""
     largest = lax.stop_gradient(jnp.abs(blocks).max(axes, keepdims=True))
-    # A reciprocal above this would be flushed to zero.
-    limit = 1 / jnp.finfo(blocks.dtype).tiny
-    scale = jnp.where(largest > 0, jnp.minimum(largest, limit), 1)
-    squares = jnp.square(blocks / scale).sum(axes)
-    root = jnp.sqrt(jnp.where(squares == 0, 1, squares))
-    return jnp.where(squares == 0, 0, scale.squeeze(axes) * root)
+    # The reciprocal of anything larger would be flushed to zero.
+    scale = jnp.where(largest > 0, jnp.minimum(largest, 1 / jnp.finfo(blocks.dtype).tiny), 1)
+    squares = jnp.square(blocks / scale).sum(axes, keepdims=True)
+    norms = jnp.where(squares == 0, 0, scale * jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    return norms, (blocks, norms)
+
+
+def _backward(_: Any, residuals: tuple[Array, Array], cotangent: Array) -> tuple[Array]:
+    """Autodiff would take the cotangent through the scale, where it can overflow or vanish."""
+    blocks, norms = residuals
+    return (cotangent * (blocks / jnp.where(norms == 0, 1, norms)),)
+
+
+_norm = custom_vjp(_forward, _backward, static=1)
 
 
 def _on_own_grid(w: Any) -> Array:

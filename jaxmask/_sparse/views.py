@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxmask._core.primitives import Equation
 from jaxmask._core.sharding import on_any_mesh
-from jaxmask._sparse.base import each_layer, sparse_matmul
+from jaxmask._sparse.base import each_layer, sparse_matmul, unwrapped
 from jaxmask._sparse.moving import move_matrix, target_of
 
 Axes = tuple[int, ...]
@@ -39,9 +39,7 @@ class View:
 
     @classmethod
     def of(cls, matrix: Any) -> View:
-        # NNX wraps each leaf in a variable.
-        leaves, static = matrix.tree_flatten()
-        matrix = matrix.tree_unflatten(static, [(jax.tree.leaves(x) or [x])[0] for x in leaves])
+        matrix = unwrapped(matrix)
         matrix._check()
         return cls(matrix, matrix.shape[-2:-1], matrix.shape[-1:], (0, 1))
 

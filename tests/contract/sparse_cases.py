@@ -30,3 +30,23 @@ ROUTES = {
     "line": (jm.BlockPattern.banded((2400, 2400), (6, 6), lower=1), 36, False),
 }
 CASES = [product_case(route, *options) for route, options in ROUTES.items()]
+
+
+DYNAMIC = jm.BlockPattern.banded((1200, 1200), (6, 6), lower=3)
+
+
+def dynamic_product(x, blocks):
+    w = jm.DynamicBlockSparse(blocks, DYNAMIC.block_rows[::-1], DYNAMIC.block_cols[::-1], 1200)
+    return jm.sparse_matmul(x, w)
+
+
+CASES += [
+    Case(
+        "sparse_matmul-dynamic",
+        dynamic_product,
+        (rng.normal(size=(36, 1200)), rng.normal(size=(len(DYNAMIC.block_rows), 6, 6)) / 3),
+        follows_matmul=True,
+        any_batch=True,
+    ),
+    Case("block_norms", lambda matrix: jm.block_norms(matrix, (2, 3)), (rng.normal(size=(8, 7)),)),
+]

@@ -16,6 +16,18 @@ def combined(x):
     return jm.combine(*jm.partition(x, MASK)).sum()
 
 
+def regrown(x):
+    d = jm.DynamicBlockSparse.from_dense(x, PATTERN)
+    return jm.repattern(
+        jm.partition(d, True)[0], jm.regrow(d, jm.block_norms(x, d.block_shape), 1), previous=d
+    )
+
+
+def squared(x):
+    w = jm.BlockSparse.from_dense(x, PATTERN)
+    return w @ w + w
+
+
 def stepped(optimizer, **options):
     return lambda x: optimizer.update(x, optimizer.init(x), x, **options)
 
@@ -29,6 +41,8 @@ PROGRAMS = {
         jax.grad(lambda x: jm.BlockSparse.from_dense(x, PATTERN).T.todense().sum()),
         (4, 4),
     ),
+    "regrow": (regrown, (4, 4)),
+    "sparsify": (jax.grad(lambda x: jm.sparsify(jnp.dot)(x, squared(x)).sum()), (4, 4)),
     "kernels": (
         jax.grad(lambda x: jnp.sum(jm.CosineKernel()(x) * jm.InverseKernel()(x))),
         (99, 20),

@@ -88,9 +88,10 @@ def test_any_grid_at_any_scale(route, seed, exponent, on_left):
     check_against_float64(pattern, rng.integers(1, 9), on_left, scale=10.0**exponent)
 
 
-def test_half_floats_are_rounded_once(route):
+@pytest.mark.parametrize("make", [random_matrix, random_dynamic])
+def test_half_floats_are_rounded_once(route, make):
     long_lines = jm.BlockPattern.from_block_mask(np.ones((200, 1), bool), (2, 2))
-    check_against_float64(long_lines, 3, False, jnp.bfloat16, 2**-8)
+    check_against_float64(long_lines, 3, False, jnp.bfloat16, 2**-8, make=make)
 
 
 def test_float64(route, x64):

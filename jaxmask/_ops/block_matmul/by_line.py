@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmask._core.derivatives import custom_vjp
@@ -29,12 +30,12 @@ def _forward(plan: Plan, x: Array, tiles: Array) -> Array:
     """`y[c] = sum_r tile[r, c].T @ x[r]`, as one long product per column of tiles."""
 
     def step(y: Array, columns: Lines) -> Array:
-        weights, inputs = _joined(take(tiles, columns.tiles)), _joined(take(x, columns.crossings))
-        return _collect(plan, y, columns.lines, plan.contract(weights, 1, inputs, 1))
+        weights, inputs = take(tiles, columns.tiles), _joined(take(x, columns.crossings))
+        return _collect(plan, y, columns.lines, weights, inputs)
 
     across = plan.tiling.across
-    y = jnp.zeros_like(x, shape=(across.count, across.tile, x.shape[-1]))
-    return _sweep(step, y, plan.tiling.T, x, plan.costs)
+    y = jnp.zeros_like(x, _sum_dtype(plan, x), (across.count, across.tile, x.shape[-1]))
+    return _sweep(step, y, plan.tiling.T, x, plan.costs).astype(x.dtype)
 
 
 def _backward(operands: tuple[Plan, Array, Array], g: Array) -> tuple[None, Array, Array]:
@@ -46,13 +47,13 @@ def _backward(operands: tuple[Plan, Array, Array], g: Array) -> tuple[None, Arra
 
     def step(gradients: tuple[Array, Array], rows: Lines) -> tuple[Array, Array]:
         weights, outputs = take(tiles, rows.tiles), _joined(take(g, rows.crossings))
-        side_by_side = weights.swapaxes(1, 2).reshape(len(weights), tiles.shape[1], -1)
-        dx = plan.contract(side_by_side, 2, outputs, 1)
+        dx = _collect(plan, gradients[0], rows.lines, weights.mT, outputs)
         dtiles = plan.contract(outputs, 2, take(x, rows.lines), 2).reshape(weights.mT.shape).mT
-        return _collect(plan, gradients[0], rows.lines, dx), _put(gradients[1], rows.tiles, dtiles)
+        return dx, _put(gradients[1], rows.tiles, dtiles)
 
-    zeros = jnp.zeros_like(x), jnp.zeros_like(tiles)
-    return None, *_sweep(step, zeros, plan.tiling, g, plan.costs)
+    zeros = jnp.zeros_like(x, _sum_dtype(plan, x)), jnp.zeros_like(tiles)
+    dx, dtiles = _sweep(step, zeros, plan.tiling, g, plan.costs)
+    return None, dx.astype(x.dtype), dtiles
 
 
 _product = custom_vjp(lambda *operands: (_forward(*operands), operands), _backward)
@@ -79,11 +80,16 @@ def _joined(gathered: Array) -> Array:
     return lax.collapse(gathered, 1, 3)
 
 
-def _collect(plan: Plan, array: Array, lines: Any, values: Array) -> Array:
-    """A traced pattern's lines come in several runs, and a static one's whole."""
+def _sum_dtype(plan: Plan, x: Array) -> np.dtype:
+    return plan.accumulator(x) if isinstance(plan.tiling, TracedTiling) else x.dtype
+
+
+def _collect(plan: Plan, sums: Array, lines: Any, weights: Array, inputs: Array) -> Array:
+    """`sums`, with each line's product. A traced pattern's lines come in runs, which add up."""
+    products = plan.contract(_joined(weights), 1, inputs, 1, sums.dtype)
     if isinstance(plan.tiling, TracedTiling):
-        return array.at[lines].add(values, mode="drop", wrap_negative_indices=False)
-    return _put(array, lines, values)
+        return sums.at[lines].add(products, mode="drop", wrap_negative_indices=False)
+    return _put(sums, lines, products)
 
 
 def _put(array: Array, index: Any, values: Array) -> Array:

@@ -1,8 +1,6 @@
 """For a small batch: one product per tile, then a sum. The weights are read where they lie."""
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxmask._core.derivatives import custom_vjp
@@ -35,7 +33,6 @@ _product = custom_vjp(lambda *operands: (_forward(*operands), operands), _backwa
 
 
 def _summed(x: Array, tiles: Array, axis: int, lines: Index, count: int, plan: Plan) -> Array:
-    """Each line's sum of `x[t]` times tile `t`. As in `jnp.matmul`, half floats round once."""
-    wide = np.float32 if x.dtype in (jnp.float16, jnp.bfloat16) else x.dtype
-    terms = plan.contract(x, 2, tiles, axis, wide)
+    """Each line's sum of `x[t]` times tile `t`."""
+    terms = plan.contract(x, 2, tiles, axis, plan.accumulator(x))
     return jax.ops.segment_sum(terms, lines, count).astype(x.dtype)

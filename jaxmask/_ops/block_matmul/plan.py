@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -28,6 +30,11 @@ class Plan:
     def tiles(self, blocks: Blocks) -> Array:
         tiles = self.layout.whole.tiles(blocks)
         return tiles.mT if self.transposed else tiles
+
+    @staticmethod
+    def accumulator(x: Array) -> np.dtype:
+        """The type of a sum of products. As in `jnp.matmul`, half floats round only once."""
+        return np.dtype(np.float32) if x.dtype in (jnp.float16, jnp.bfloat16) else x.dtype
 
     def contract(
         self, a: Array, a_axis: int, b: Array, b_axis: int, dtype: DTypeLike | None = None

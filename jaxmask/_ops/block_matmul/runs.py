@@ -7,14 +7,15 @@ taken, and the rest go to shorter runs. No work is padded, and no loop has a tra
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmask._ops.block_matmul.schedule import Lines
 from jaxmask._ops.block_matmul.tiling import Tiling
 from jaxmask._ops.tuning import ProductCosts
 
-# Each length is compiled apart, so each is this many times the next.
-RATIO = 3
+# Each length is compiled apart. Longer runs gain little more.
+LENGTHS = 8, 4, 2, 1
 
 
 def runs(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[Lines]:
@@ -29,7 +30,7 @@ def runs(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[Lin
         taken = jnp.diff(ends, prepend=0)
         row = _owners(ends, run)
         start = first[row] + (run - (ends - taken)[row]) * length
-        tiles = by_row[start[..., None] + jnp.arange(length)]
+        tiles = by_row[start[..., None] + np.arange(length)[None, None]]
         crossings = jnp.asarray(tiling.cols)[tiles]
         padded = (jnp.where(run[..., None] < count, index, -1) for index in (tiles, crossings))
         result.append(Lines(jnp.where(run < count, row, -1), *padded))
@@ -39,16 +40,15 @@ def runs(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[Lin
 
 def _quotas(tiling: Tiling, per_step: int, machine: ProductCosts) -> list[tuple[int, int, int]]:
     """Each length of run, how many runs have it, and in how many steps they are multiplied."""
-    tiles, rows = len(tiling.rows), tiling.down.count
-    length, quotas = max(1, min(tiles // (2 * rows), per_step)), []
-    while tiles:
+    tiles, rows, quotas = len(tiling.rows), tiling.down.count, []
+    for length in LENGTHS:
         count = max(0, -(-(tiles - rows * (length - 1)) // length))
         steps = max(machine.min_steps, -(-count // max(1, per_step // length)))
         if length > 1:
             count -= count % steps
-        if count:
+        if count and (length == 1 or 4 * count >= rows):
             quotas.append((length, count, steps))
-        tiles, length = tiles - count * length, max(1, length // RATIO)
+            tiles -= count * length
     return quotas
 
 

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.primitives import with_partitioning
+from jaxmask._core.trees import is_array
 from jaxmask._ops.block_matmul.tiling import Blocks, Layout, TracedTiling
 
 Multiply = Callable[[Array, Blocks, Layout], Array]
@@ -27,11 +28,12 @@ def may_be_split(blocks: Blocks) -> bool:
     """Explicit axes say whether the blocks are spread. Automatic ones only whether they can be."""
 
     def of(stack: Array) -> bool:
-        mesh, spec = (getattr(jax.typeof(stack).sharding, each) for each in ("mesh", "spec"))
+        sharding = jax.typeof(stack).sharding
+        mesh, spec = sharding.mesh, sharding.spec
         sizes = (mesh.shape[axis] for axis in (*mesh.auto_axes, *_axes(spec, -3)))
         return not mesh.manual_axes and any(n > 1 and stack.shape[-3] % n == 0 for n in sizes)
 
-    return any(of(stack) for stack in blocks if stack.size)
+    return any(of(stack) for stack in blocks if is_array(stack) and stack.size)
 
 
 def multiply(on_one_device: Multiply, x: Array, blocks: Blocks, layout: Layout) -> Array:
@@ -109,7 +111,12 @@ def _partitioned(fn: Callable[..., Any], of_share: Any, *operands: Any) -> Any:
         split = _Split.of(mesh, *arguments[:2])
         rows, blocks = split.shardings(mesh)
         results = rows if is_value else (rows, blocks)
-        on_share = functools.partial(fn, of_share, split)
+
+        def on_share(*operands: Any) -> Any:
+            # The compiler calls this under whatever mesh its own caller has set.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return fn(of_share, split, *operands)
+
         return mesh, on_share, results, (rows, blocks, blocks, rows)[: len(arguments)]
 
     # `custom_partitioning` takes constants only inside a `jit`.
