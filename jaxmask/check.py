@@ -33,10 +33,11 @@ class Row(NamedTuple):
     seconds: float = np.nan
     reference_seconds: float = np.nan
     problem: str = ""
+    tolerance: float = TOLERANCE
 
     @property
     def passed(self) -> bool:
-        return self.error <= TOLERANCE
+        return self.error <= self.tolerance
 
 
 def run(progress: Callable[[str], Any] = lambda _: None) -> list[Row]:
@@ -59,11 +60,12 @@ def _compare(example: Example) -> Iterator[Row]:
     size = 1 if _platform() == "cpu" else 4
     arguments = jax.device_put(example.arguments(np.random.default_rng(0), size))
     expected, reference_seconds = _timed(example.program(None), *arguments)
-    for name, implementation in example.operation.implementations.items():
+    for name, implementation in example.implementations(_platform(), jax.devices()[0]).items():
         if implementation.platform in (None, _platform()):
             result, seconds = _timed(example.program(name), *arguments)
             error = largest_error(result, expected)
-            yield Row(example.operation.name, example.name, name, error, seconds, reference_seconds)
+            row = Row(example.operation.name, example.name, name, error, seconds, reference_seconds)
+            yield row._replace(tolerance=example.tolerance or TOLERANCE)
 
 
 def _check_float64() -> Iterator[Row]:
@@ -121,7 +123,8 @@ def table(rows: list[Row]) -> str:
 def main() -> int:
     rows = run(functools.partial(print, file=sys.stderr, flush=True))
     wrong = sum(not row.passed for row in rows)
-    print(f"{table(rows)}\n\n{len(rows) - wrong} of {len(rows)} agree to within {TOLERANCE:.0e}.")
+    print(table(rows), end="\n\n")
+    print(f"{len(rows) - wrong} of {len(rows)} agree, in float32 to within {TOLERANCE:.0e}.")
     return int(wrong > 0)
 
 

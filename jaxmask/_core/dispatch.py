@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar
 import jax
 from jax import lax
 
+from jaxmask._core.primitives import checked_when_lowered
 from jaxmask._core.sharding import is_partitioned
 from jaxmask._core.trees import is_array
 
@@ -34,6 +35,35 @@ def as_if_on(platform: Platform) -> AbstractContextManager[Any]:
     return CHOICE(CHOICE.value._replace(platform=platform))
 
 
+class Hardware(NamedTuple):
+    """What a kernel needs: a platform and, of a GPU, its compute capability."""
+
+    platform: Platform
+    capability: str | None
+    description: str
+
+    def is_met_by(self, platform: str, device: Any) -> bool:
+        """`device` is `None` where a program is lowered for a platform that is not here."""
+        capability = getattr(device, "compute_capability", self.capability)
+        return platform == self.platform and self.capability in (None, capability)
+
+
+def only_on(hardware: Hardware, implementation: str, x: jax.Array) -> jax.Array:
+    """`x`, with an error once the program is lowered for other hardware."""
+    if CHOICE.value.platform == hardware.platform:
+        return x
+
+    def check(platform: str, device: Any) -> None:
+        if not hardware.is_met_by(platform, device):
+            raise ValueError(
+                f"`implementation='{implementation}'` needs {hardware.description}, but this "
+                f"program is for {getattr(device, 'device_kind', platform)}. "
+                "Leave `implementation` out, which runs anywhere."
+            )
+
+    return checked_when_lowered(check, x)
+
+
 @dataclass(frozen=True)
 class Implementation:
     """One way to run an operation.
@@ -44,12 +74,14 @@ class Implementation:
         suits: Whether it is the better choice for these arguments' shapes.
         any_layout: It can be the default for partitioned arrays and symbolic sizes too. Code that
             slices and loops cannot: the partitioner would serve it by moving the data.
+        needs: The only hardware that can run it.
     """
 
     run: Callable[..., Any]
     platform: Platform | None = None
     suits: Callable[..., bool] = lambda *args, **options: True
     any_layout: bool = False
+    needs: Hardware | None = None
 
 
 class Operation(Generic[P, R]):

@@ -214,6 +214,31 @@ ad.primitive_jvps[_rowwise] = _jvp_of(_multiply)
 ad.primitive_transposes[_rowwise] = _transpose_rowwise
 
 
+# A check of what a program is lowered for.
+
+
+def checked_when_lowered(check: Callable[[str, Any], None], x: Array) -> Array:
+    """`x`. Lowering calls `check` with each platform, and with its device or else `None`."""
+    return _checked.bind(x, check=check, types=(jax.typeof(x),))[0]
+
+
+def _lower_checked(context: Any, x: Any, *, check: Any, types: Types) -> list[Any]:
+    module = context.module_context
+    is_here = module.backend is not None and not module.lowering_parameters.for_export
+    for platform in context.platforms or module.platforms:
+        is_own = is_here and module.backend.platform in (platform, {"cuda": "gpu"}.get(platform))
+        check(platform, module.backend.devices()[0] if is_own else None)
+    return [x]
+
+
+def _batch_checked(size: int, operands: Arrays, axes: Any, **params: Any) -> Arrays:
+    return _checked.bind(jnp.moveaxis(operands[0], axes[0], 0), **params)
+
+
+_checked = _primitive("checked_when_lowered", lambda x, **_: [x], _batch_checked)
+mlir.register_lowering(_checked, _lower_checked)
+
+
 # A function that tells the compiler how to partition it.
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxmask import _ops
-from jaxmask._core.dispatch import Operation
+from jaxmask._core.dispatch import Implementation, Operation
 from jaxmask._core.trees import is_float
 
 
@@ -20,6 +20,8 @@ class Example(NamedTuple):
 
     `arguments(rng, size)` gives the arrays for both. At size 1 a call takes milliseconds on a CPU.
     A call that is not typical is compared but not benchmarked: it is there for another branch.
+    Kernels take few types and shapes, so one is compared only on the calls that list it. Those are
+    in half precision, and have a `tolerance` of their own.
     """
 
     operation: Operation
@@ -29,6 +31,16 @@ class Example(NamedTuple):
     arguments: Callable[[np.random.Generator, int], tuple[Any, ...]]
     differentiable: bool = True
     is_typical: bool = True
+    kernels: tuple[str, ...] = ()
+    tolerance: float | None = None
+
+    def implementations(self, platform: str, device: Any) -> dict[str, Implementation]:
+        """Those that take this call, and that the device can run."""
+        return {
+            name: each
+            for name, each in self.operation.implementations.items()
+            if not each.needs or (name in self.kernels and each.needs.is_met_by(platform, device))
+        }
 
     def program(self, implementation: str | None) -> Callable[..., Any]:
         """The results and their gradient in the first argument. `None` gives the reference's."""

@@ -31,7 +31,7 @@ from jaxmask._ops.block_matmul.tiling import Blocks, Layout
 if TYPE_CHECKING:
     from jaxmask._sparse.matrix import BlockSparse
 
-Implementation = Literal["xla"]
+Implementation = Literal["xla", "mosaic_gpu", "mosaic_tpu"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -234,7 +234,9 @@ def sparse_matmul(
         a: A sparse matrix, or an array of shape `(..., rows of b)`.
         b: A sparse matrix, or an array of shape `(columns of a,)` or `(..., columns of a, n)`.
         precision: As in `jnp.matmul`.
-        implementation: `None` picks one for the platform.
+        implementation: `None` is plain XLA, scheduled for the platform, and `"xla"` is the
+            schedule of an accelerator. `"mosaic_gpu"` and `"mosaic_tpu"` are Pallas kernels for
+            Hopper and for TPUs, which have been interpreted and lowered but not run on hardware.
 
     Examples:
         >>> w = jm.BlockSparse.from_dense(jnp.eye(5), jm.BlockPattern.banded((5, 5), (2, 2)))

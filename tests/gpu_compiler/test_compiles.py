@@ -10,6 +10,7 @@ from benchmarks.gpu_compiler import compile_for
 from benchmarks.gpu_counts import floats, labelled
 from tests.contract.cases import every_case
 from tests.devices.test_lowering import PROGRAMS
+from tests.sparse.test_kernels import integers, matrix, training_step
 
 pytestmark = pytest.mark.parametrize("card", ["H100", "T4"])
 
@@ -71,6 +72,17 @@ BOUNDS = {
 def test_memory_at_real_sizes(name, card):
     program, args, entries = BOUNDS[name]
     assert temporary_bytes(card, program, *args) < 4 * entries
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_hopper_kernels_compile_for_hopper_alone(traced, card):
+    step, operands = training_step("mosaic_gpu"), (integers(300, 384), matrix(traced=traced))
+    if card != "H100":
+        with pytest.raises(ValueError, match="needs a Hopper GPU"):
+            compile_for(card, step, *operands)
+        return
+    executable = compile_for(card, step, *operands).runtime_executable().serialize()
+    assert b"sm_90a" in executable
 
 
 def test_the_counts_of_programs_that_are_easy_to_count(card):

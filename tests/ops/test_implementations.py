@@ -22,8 +22,9 @@ PACKAGE = Path(jaxmask.__file__).parent
 def test_against_the_reference(example):
     arguments = jax.device_put(example.arguments(np.random.default_rng(1), 1))
     expected = jax.jit(example.program(None))(*arguments)
-    for name in example.operation.implementations:
-        assert largest_error(jax.jit(example.program(name))(*arguments), expected) < 1e-5, name
+    for name in example.implementations(check._platform(), jax.devices()[0]):
+        error = largest_error(jax.jit(example.program(name))(*arguments), expected)
+        assert error < (example.tolerance or 1e-5), name
 
 
 def test_every_operation_has_an_example():

@@ -14,7 +14,15 @@ from jax import Array, lax
 from jaxmask._core.dispatch import Implementation, Operation, is_symbolic
 from jaxmask._core.primitives import rowwise_product
 from jaxmask._core.sharding import vary_alike
-from jaxmask._ops.block_matmul import by_line, by_matrix, by_tile, reference, schedule, shares
+from jaxmask._ops.block_matmul import (
+    by_kernel,
+    by_line,
+    by_matrix,
+    by_tile,
+    reference,
+    schedule,
+    shares,
+)
 from jaxmask._ops.block_matmul.plan import Plan
 from jaxmask._ops.block_matmul.tiling import Blocks, Layout
 from jaxmask._ops.tuning import CPU, Accelerator, ProductCosts
@@ -33,6 +41,11 @@ MULTIPLY = Operation(
     xla=Implementation(functools.partial(_by_fastest_route, Accelerator.PRODUCT)),
     # No route slices the batch.
     cpu=Implementation(functools.partial(_by_fastest_route, CPU.PRODUCT), "cpu", any_layout=True),
+    # Neither has run on its hardware, so neither is a default.
+    **{
+        each.name: Implementation(functools.partial(by_kernel.multiply, each), needs=each.hardware)
+        for each in by_kernel.KERNELS
+    },
 )
 
 
