@@ -12,13 +12,22 @@ class RouteCost(NamedTuple):
 
 
 class ProductCosts(NamedTuple):
-    """The size of a loop's steps in the block-sparse product, and the cost of each route."""
+    """The size of a loop's steps in the block-sparse product, and the cost of each route.
+
+    Attributes:
+        bucket_price: The share of the work that one more bucket of lines must save.
+        orders_last: Results are put in order by one gather at the end, and not at each step.
+        runs: The route by lines, for a traced pattern.
+    """
 
     step_bytes: int
     min_steps: int
+    bucket_price: float
+    orders_last: bool
     matrix: RouteCost
     tile: RouteCost
     line: RouteCost
+    runs: RouteCost
 
 
 class CPU:
@@ -62,9 +71,12 @@ class CPU:
     PRODUCT = ProductCosts(
         step_bytes=2**22,
         min_steps=2,
+        bucket_price=0.03,
+        orders_last=False,
         matrix=RouteCost(50, 0, 0),
         tile=RouteCost(16, 80, 5e5),
         line=RouteCost(110, 32, 4e6),
+        runs=RouteCost(110, 80, 6e6),
     )
 
 
@@ -73,11 +85,15 @@ class Accelerator:
 
     # `lax.top_k` also needs its axis last, and gathers a sharded batch.
     FEW_BEST = 8
-    # A few large batched products.
+    # A few large batched products. Fitted to the launches, bytes and flops of each route as XLA
+    # compiles it for an H100, in bfloat16, priced at 3 µs, 3 TB/s and 800 TFLOP/s.
     PRODUCT = ProductCosts(
         step_bytes=2**28,
         min_steps=1,
-        matrix=RouteCost(256, 0, 0),
-        tile=RouteCost(128, 768, 5e8),
-        line=RouteCost(384, 256, 2e9),
+        bucket_price=0.05,
+        orders_last=True,
+        matrix=RouteCost(340, 0, 3.7e9),
+        tile=RouteCost(370, 1430, 3.3e9),
+        line=RouteCost(680, 510, 1.6e10),
+        runs=RouteCost(1770, 830, 2e10),
     )

@@ -60,7 +60,7 @@ def with_patterns(tree: Tree, patterns: Mapping[str, Mapping[str, Any]]) -> Tree
     def template(path: Any, node: Any) -> Any:
         name, data = f"tree{keystr(path)}", patterns.get(keystr(path))
         if data is not None and "count" in data:
-            if isinstance(node, DynamicBlockSparse) and _describe(node) == _as_json(data):
+            if isinstance(node, DynamicBlockSparse) and _describe(node) == data:
                 return node
             new = jax.eval_shape(lambda node: _dynamic_template(name, node, data), node)
         else:
@@ -89,10 +89,6 @@ def _describe(w: Any) -> dict[str, Any]:
         "count": counts[-1] if counts else 0,
         "indices": hasattr(w.block_rows, "shape"),
     }
-
-
-def _as_json(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: list(each) if isinstance(each, tuple) else each for key, each in data.items()}
 
 
 def _dynamic_template(name: str, node: Any, data: Mapping[str, Any]) -> DynamicBlockSparse:

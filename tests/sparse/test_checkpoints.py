@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -16,7 +17,7 @@ import pytest
 import jaxmask as jm
 from tests.helpers import assert_close
 from tests.sparse.recipes import load_recipes
-from tests.sparse.reference import RAGGED, dense, random_matrix
+from tests.sparse.reference import RAGGED, dense, random_dynamic, random_matrix, stack
 
 recipes = load_recipes()
 LIBRARIES = "orbax", "flax", "equinox"
@@ -99,3 +100,77 @@ def test_the_format_is_as_the_manual_says():
     leaves = {path[0].key: leaf for path, leaf in jax.tree.leaves_with_path(w)}
     assert list(leaves) == [f"{shape}_{fingerprint}" for shape in ("4x3", "4x2", "2x3", "2x2")]
     assert_close(recipes.read_matrix(data, leaves), SAVED_MATRIX, 0)
+
+
+# Version 1 of the dynamic format, never to be regenerated: `dynamic_model()`.
+def dynamic_model():
+    blocks = np.arange(24, dtype=np.float32).reshape(2, 2, 2, 3)
+    d = jm.DynamicBlockSparse(blocks, [[2, 0], [1, 1]], [[0, 1], [1, 0]], (6, 6))
+    return {"w": d, "mu": jm.partition(-d, True)[0]}
+
+
+@pytest.mark.parametrize("library", ["flax", "equinox", "pickle"])
+def test_saved_dynamic_matrices_still_open(library):
+    path, template = (
+        SAVED / f"dynamic.{library}",
+        dict.fromkeys(("w", "mu"), np.zeros((2, 6, 6), "f")),
+    )
+    if library == "pickle":
+        tree = pickle.loads(path.read_bytes())
+    else:
+        tree = getattr(recipes, f"load_{library}")(path, template)
+    assert jax.tree.structure(tree) == jax.tree.structure(dynamic_model())
+    assert_close(tree, dynamic_model(), 0)
+
+
+def test_the_dynamic_format_is_as_the_manual_says():
+    d = dynamic_model()["w"]
+    keys = [jax.tree_util.keystr(path, simple=True) for path, _ in jax.tree.leaves_with_path(d)]
+    assert keys == ["blocks", "block_rows", "block_cols"]
+    assert d.block_rows.dtype == d.block_cols.dtype == np.int32
+    assert_close(d.todense()[0, 4:, :3], d.blocks[0, 0], 0)
+    sizes = {"version": 1, "shape": [6, 6], "block_shape": [2, 3], "count": 2, "indices": True}
+    assert jm.patterns_of(dynamic_model()) == {"['w']": sizes, "['mu']": sizes | {"indices": False}}
+
+
+def test_equinox_loads_a_dynamic_matrix_into_a_model_from_another_key(tmp_path):
+    saved, other = (recipes.make_layer(jax.random.key(seed)) for seed in range(2))
+    assert saved.weight.pattern != other.weight.pattern
+    eqx.tree_serialise_leaves(tmp_path / "layer.eqx", saved)
+    loaded = eqx.tree_deserialise_leaves(tmp_path / "layer.eqx", other)
+    assert_close(dense(loaded.weight), dense(saved.weight), 0)
+
+
+@pytest.mark.parametrize("start", ["dense", "dynamic"])
+@pytest.mark.parametrize(
+    "optimizer", [optax.adam(0.1), optax.novograd(0.1)], ids=["adam", "novograd"]
+)
+def test_a_stack_and_its_state_restore_into_shapes_alone(start, optimizer, tmp_path):
+    layers = stack([random_dynamic(LOWER), random_dynamic(LOWER.T)])
+    params = {"w": layers.todense() if start == "dense" else jax.device_put(layers)}
+    values = jm.partition(params, True)[0]
+    state = optimizer.update(values, optimizer.init(values), values)[1]
+    pruned = jm.prune_model(params, 2, 1 / 3, which=True, stacked=True)
+    trained = pruned, jm.repattern(state, pruned, previous=params)
+    recipes.save_orbax(tmp_path / "model", trained)
+    restored = recipes.load_orbax(tmp_path / "model", jax.eval_shape(lambda: (params, state)))
+    assert jax.tree.structure(restored) == jax.tree.structure(trained)
+    assert_close(restored, trained, 0)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.adafactor(0.1, min_dim_size_to_factor=2), optax.sm3(0.1)],
+    ids=["adafactor", "sm3"],
+)
+def test_a_state_that_cannot_follow_blocks_restores_from_its_own_template(optimizer, tmp_path):
+    params = {"w": random_matrix(LOWER)}
+    trained = {
+        "params": params,
+        "state": optimizer.update(params, optimizer.init(params), params)[1],
+    }
+    recipes.save_orbax(tmp_path / "model", trained)
+    shapes = {"params": {"w": jax.ShapeDtypeStruct((6, 6), np.float32)}}
+    template = jm.with_patterns(shapes, jm.patterns_of(trained))
+    template["state"] = jax.eval_shape(optimizer.init, template["params"])
+    assert_close(recipes.load_orbax(tmp_path / "model", template), trained, 0)

@@ -4,7 +4,7 @@ The dense operand is held as `(lines, tile, batch)`, so what one tile multiplies
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +14,10 @@ from jaxmask._core.derivatives import custom_vjp
 from jaxmask._ops.block_matmul.plan import Plan
 from jaxmask._ops.block_matmul.runs import runs
 from jaxmask._ops.block_matmul.schedule import Lines, buckets, planned_batch
-from jaxmask._ops.block_matmul.tiling import Blocks, Tiling, TracedTiling, take
-from jaxmask._ops.tuning import ProductCosts
+from jaxmask._ops.block_matmul.tiling import Blocks, Tiling, TracedTiling, inverse, take
 
-Carry = TypeVar("Carry")
+# For some lines and a type of sum: their products, and in the backward pass their tiles' gradients.
+Step = Callable[[Lines, Any], tuple[Array, ...]]
 
 
 def multiply(x: Array, blocks: Blocks, plan: Plan) -> Array:
@@ -29,50 +29,63 @@ def multiply(x: Array, blocks: Blocks, plan: Plan) -> Array:
 def _forward(plan: Plan, x: Array, tiles: Array) -> Array:
     """`y[c] = sum_r tile[r, c].T @ x[r]`, as one long product per column of tiles."""
 
-    def step(y: Array, columns: Lines) -> Array:
-        weights, inputs = take(tiles, columns.tiles), _joined(take(x, columns.crossings))
-        return _collect(plan, y, columns.lines, weights, inputs)
+    def step(columns: Lines, dtype: Any) -> tuple[Array]:
+        weights, inputs = _joined(take(tiles, columns.tiles)), _joined(take(x, columns.crossings))
+        return (plan.contract(weights, 1, inputs, 1, dtype),)
 
-    across = plan.tiling.across
-    y = jnp.zeros_like(x, _sum_dtype(plan, x), (across.count, across.tile, x.shape[-1]))
-    return _sweep(step, y, plan.tiling.T, x, plan.costs).astype(x.dtype)
+    return _sweep(step, plan, plan.tiling.T, x)[0]
 
 
-def _backward(operands: tuple[Plan, Array, Array], g: Array) -> tuple[None, Array, Array]:
+def _backward(operands: tuple[Plan, Array, Array], g: Array) -> tuple[Array | None, ...]:
     """`dx[r] = sum_c tile[r, c] @ g[c]` and `dtile[r, c] = x[r] @ g[c].T`, from one gather of `g`.
 
     Autodiff would keep every gathered input, and scatter-add its gradient back.
     """
     plan, x, tiles = operands
 
-    def step(gradients: tuple[Array, Array], rows: Lines) -> tuple[Array, Array]:
-        weights, outputs = take(tiles, rows.tiles), _joined(take(g, rows.crossings))
-        dx = _collect(plan, gradients[0], rows.lines, weights.mT, outputs)
-        dtiles = plan.contract(outputs, 2, take(x, rows.lines), 2).reshape(weights.mT.shape).mT
-        return dx, _put(gradients[1], rows.tiles, dtiles)
+    def step(rows: Lines, dtype: Any) -> tuple[Array, Array]:
+        weights, outputs = take(tiles, rows.tiles).mT, _joined(take(g, rows.crossings))
+        dtiles = plan.contract(outputs, 2, take(x, rows.lines), 2).reshape(weights.shape).mT
+        return plan.contract(_joined(weights), 1, outputs, 1, dtype), dtiles
 
-    zeros = jnp.zeros_like(x, _sum_dtype(plan, x)), jnp.zeros_like(tiles)
-    dx, dtiles = _sweep(step, zeros, plan.tiling, g, plan.costs)
-    return None, dx.astype(x.dtype), dtiles
+    return None, *_sweep(step, plan, plan.tiling, g, tiles)
 
 
 _product = custom_vjp(lambda *operands: (_forward(*operands), operands), _backward)
 
 
-def _sweep(
-    step: Callable[[Carry, Lines], Carry],
-    carry: Carry,
-    tiling: Tiling,
-    gathered: Array,
-    costs: ProductCosts,
-) -> Carry:
-    """Run `step` over every row of `tiling`, a group of rows at a time."""
+def _sweep(step: Step, plan: Plan, tiling: Tiling, gathered: Array, *tiles: Array) -> list[Array]:
+    """Run `step` over every row of `tiling`, a group of rows at a time, and place its results."""
     _, width, batch = gathered.shape
     bytes_per_tile = width * (tiling.down.tile + planned_batch(batch)) * gathered.dtype.itemsize
-    schedule = runs if isinstance(tiling, TracedTiling) else buckets
-    for bucket in schedule(tiling, bytes_per_tile, costs):
-        carry, _ = lax.scan(lambda carry, lines: (step(carry, lines), None), carry, bucket)
-    return carry
+    in_runs = isinstance(tiling, TracedTiling)
+    schedule = (runs if in_runs else buckets)(tiling, bytes_per_tile, plan.costs)
+    if plan.costs.orders_last and not in_runs and schedule:
+        return _in_order(step, schedule, tiling)
+
+    def place(results: list[Array], rows: Lines) -> tuple[list[Array], None]:
+        products, *gradients = step(rows, results[0].dtype)
+        sums = (_add if in_runs else _put)(results[0], rows.lines, products)
+        return [sums, *map(_put, results[1:], [rows.tiles], gradients)], None
+
+    dtype = plan.accumulator(gathered) if in_runs else gathered.dtype
+    sums = jnp.zeros_like(gathered, dtype, (tiling.down.count, tiling.down.tile, batch))
+    results = [sums, *map(jnp.zeros_like, tiles)]
+    for bucket in schedule:
+        results, _ = lax.scan(place, results, bucket)
+    return [each.astype(gathered.dtype) for each in results]
+
+
+def _in_order(step: Step, schedule: list[Lines], tiling: Tiling) -> list[Array]:
+    """A few large steps: one gather orders their results, where each would need a scatter."""
+    results = [lax.map(lambda rows: step(rows, None), bucket) for bucket in schedule]
+
+    def ordered(field: int, count: int) -> Array:
+        index = np.concatenate([np.ravel(bucket[field]) for bucket in schedule])
+        joined = jnp.concatenate([lax.collapse(each[field], 0, -2) for each in results])
+        return take(joined, inverse(index, count))
+
+    return list(map(ordered, range(len(results[0])), (tiling.down.count, len(tiling.rows))))
 
 
 def _joined(gathered: Array) -> Array:
@@ -80,16 +93,8 @@ def _joined(gathered: Array) -> Array:
     return lax.collapse(gathered, 1, 3)
 
 
-def _sum_dtype(plan: Plan, x: Array) -> np.dtype:
-    return plan.accumulator(x) if isinstance(plan.tiling, TracedTiling) else x.dtype
-
-
-def _collect(plan: Plan, sums: Array, lines: Any, weights: Array, inputs: Array) -> Array:
-    """`sums`, with each line's product. A traced pattern's lines come in runs, which add up."""
-    products = plan.contract(_joined(weights), 1, inputs, 1, sums.dtype)
-    if isinstance(plan.tiling, TracedTiling):
-        return sums.at[lines].add(products, mode="drop", wrap_negative_indices=False)
-    return _put(sums, lines, products)
+def _add(array: Array, index: Any, values: Array) -> Array:
+    return array.at[index].add(values, mode="drop", wrap_negative_indices=False)
 
 
 def _put(array: Array, index: Any, values: Array) -> Array:

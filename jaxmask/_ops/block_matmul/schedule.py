@@ -5,11 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmask._core.dispatch import is_symbolic
-from jaxmask._ops.block_matmul.tiling import Index, Layout, Tiling, starts
+from jaxmask._ops.block_matmul.tiling import Index, Layout, Tiling, TracedTiling, starts
 from jaxmask._ops.tuning import ProductCosts, RouteCost
 
-# Each bucket is compiled apart, so it must save this share of the work to be worth having.
-BUCKET_PRICE = 0.03
 # Entries of a temporary array that is small enough to stay in cache.
 SMALL_ARRAY = 2**21
 # Entries of a dense matrix that is too large to build for speed's sake, if it is mostly zeros.
@@ -44,7 +42,9 @@ def fastest_route(layout: Layout, batch: int, machine: ProductCosts) -> str:
     if gathered <= max(SMALL_ARRAY, stored):
         costs["tile"] = cost(machine.tile, stored)
     if batch and stored:
-        costs["line"] = cost(machine.line, stored)
+        costs["line"] = cost(
+            machine.runs if isinstance(sparse, TracedTiling) else machine.line, stored
+        )
     return min(costs, key=costs.__getitem__)
 
 
@@ -72,7 +72,7 @@ def buckets(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[
     by_row, first = np.argsort(tiling.rows, kind="stable"), starts(lengths)
     queue = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     result, done = [], 0
-    for end in _bucket_ends(lengths[queue]):
+    for end in _bucket_ends(lengths[queue], machine.bucket_price):
         if end <= done:
             continue
         longest = int(lengths[queue[done]])
@@ -92,11 +92,11 @@ def buckets(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[
     return result
 
 
-def _bucket_ends(lengths: np.ndarray) -> list[int]:
+def _bucket_ends(lengths: np.ndarray, share: float) -> list[int]:
     """The cheapest cuts of a descending sequence, where a bucket is padded to its first entry."""
     edges = np.flatnonzero(np.diff(lengths, prepend=0, append=0))
     cost, cuts = np.zeros(len(edges)), [[]]
-    price = BUCKET_PRICE * lengths.sum()
+    price = share * lengths.sum()
     for last in range(1, len(edges)):
         options = cost[:last] + lengths[edges[:last]] * (edges[last] - edges[:last]) + price
         cost[last] = options.min()
