@@ -14,6 +14,7 @@ import jaxmask as jm  # noqa: E402
 from benchmarks import diversity, hlo, information, losses, means, softarg  # noqa: E402
 from benchmarks.gpu_compiler import CARDS, compile_for  # noqa: E402
 from benchmarks.report import TABLES  # noqa: E402
+from jaxmask._ops.loops import nested_loops  # noqa: E402
 
 
 def floats(*shape, dtype=jnp.float32):
@@ -37,11 +38,11 @@ def determinants(*shape):
     return gradients(mapped(jm.log_dpp_diversity), mapped(diversity.plain_dpp), floats(*shape))
 
 
-def product(block, density):
+def product(block, density, kind=jm.BlockSparse):
     pattern = jm.BlockPattern.random(jax.random.key(0), (8192, 8192), block, density)
-    w = jax.eval_shape(lambda: jm.BlockSparse.init(jax.random.key(0), pattern, jnp.bfloat16))
+    w = jax.eval_shape(lambda: kind.init(jax.random.key(0), pattern, jnp.bfloat16))
     x, dense = (floats(rows, 8192, dtype=jnp.bfloat16) for rows in (4096, 8192))
-    step = jax.value_and_grad(summed(lambda x, w: x @ w), (0, 1))
+    step = jax.value_and_grad(summed(lambda x, w: x @ w), (0, 1), allow_int=True)
     return step, step, (x, w), (x, dense)
 
 
@@ -51,6 +52,15 @@ def selection():
 
     args = floats(5000, 64), floats(5000)
     return ours, functools.partial(diversity.plain_greedy, k=50, cosine=False), args, args
+
+
+def solver():
+    def nested(*problem):
+        with nested_loops.using("nested"):
+            return jm.solve_rate_distortion(*problem)
+
+    args = floats(64), floats(64, 64), floats()
+    return jm.solve_rate_distortion, nested, args, args
 
 
 def plain_cross_entropy(logits, labels):
@@ -81,9 +91,14 @@ def rows():
         "`select_diverse`, 50 of 5000 × 64, no gradient": selection(),
         "`x @ w`, 4096 × 8192², bfloat16, 10% of blocks of 128": product(128, 0.1),
         "`x @ w`, the same with 30%": product(128, 0.3),
+        "`x @ w`, the same with 10% of blocks of 32": product(32, 0.1),
+        "`x @ w`, the same with 5% of blocks of 128, traced": product(
+            128, 0.05, jm.DynamicBlockSparse
+        ),
         "`soft_argmin`, (8, 192, 256, 512) over axis 1": gradients(
             summed(along(jm.soft_argmin)), summed(along(softarg.plain)), floats(8, 192, 256, 512)
         ),
+        "`solve_rate_distortion`, 64 × 64, four steps, beside one step of nested loops": solver(),
         "`mutual_information`, 4096 × 4096": gradients(
             jm.mutual_information,
             information.plain_information,

@@ -224,10 +224,10 @@ def checked_when_lowered(check: Callable[[str, Any], None], x: Array) -> Array:
 
 def _lower_checked(context: Any, x: Any, *, check: Any, types: Types) -> list[Any]:
     module = context.module_context
-    is_here = module.backend is not None and not module.lowering_parameters.for_export
+    backend = None if module.lowering_parameters.for_export else module.backend
     for platform in context.platforms or module.platforms:
-        is_own = is_here and module.backend.platform in (platform, {"cuda": "gpu"}.get(platform))
-        check(platform, module.backend.devices()[0] if is_own else None)
+        names = platform, {"cuda": "gpu"}.get(platform)
+        check(platform, backend.devices()[0] if backend and backend.platform in names else None)
     return [x]
 
 

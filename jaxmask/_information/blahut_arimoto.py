@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmask._core.precision import matmul
 from jaxmask._core.sharding import vary_alike
 from jaxmask._information.measures import Source
-from jaxmask._information.multiplier import Gibbs, Problem, Trial, meet_limit, rarest
+from jaxmask._information.multiplier import Problem, Search, Trial, rarest
 from jaxmask._ops.iterate import iterate
+from jaxmask._ops.loops import Loop, nested_loops
 
 # How far below the limit a step may leave the distortion, as a share of the current gap.
 _AIM = 0.03
@@ -33,7 +34,7 @@ class Point(NamedTuple):
 
 class _State(NamedTuple):
     best: Point
-    gibbs: Gibbs
+    trial: Trial
     output: Array
     velocity: Array
     since_restart: Array
@@ -49,9 +50,19 @@ def _solve(problem: Problem, tol: Array, max_steps: Array) -> Point:
     dtype, outputs = problem.distortion.dtype, problem.distortion.shape[1]
     eps, floor = jnp.finfo(dtype).eps, rarest(dtype)
 
+    def search(best: Point, output: Array) -> Search:
+        return Search(
+            problem, output, jnp.maximum(_AIM * jnp.minimum(best.duality_gap, 0.1), 2 * eps)
+        )
+
+    def misses(state: _State) -> Array:
+        return search(state.best, state.output).misses(state.trial)
+
+    def improve(state: _State) -> _State:
+        return state._replace(trial=search(state.best, state.output).improve(state.trial))
+
     def step(state: _State) -> _State:
-        gap = state.best.duality_gap
-        trial = meet_limit(problem, state.output, state.gibbs, _AIM * jnp.minimum(gap, 0.1))
+        gap, trial = state.best.duality_gap, state.trial
         point, growth = _bound_rate(problem.source, state.output, trial, tol)
         best = jax.tree.map(lambda *x: jnp.where(gap < point.duality_gap, *x), state.best, point)
 
@@ -67,7 +78,8 @@ def _solve(problem: Problem, tol: Array, max_steps: Array) -> Point:
         output /= output.sum()
         velocity = jnp.where(output > floor, velocity, 0)
         output = jnp.maximum(output, floor)
-        return _State(best, trial.gibbs, output, velocity, since_restart, state.steps + 1)
+        trial = search(best, output).first(trial.gibbs)
+        return _State(best, trial, output, velocity, since_restart, state.steps + 1)
 
     def unfinished(state: _State) -> Array:
         # Not `~has_converged`, which a NaN would keep true.
@@ -76,8 +88,10 @@ def _solve(problem: Problem, tol: Array, max_steps: Array) -> Point:
 
     zero, uniform = jnp.zeros((), dtype), jnp.full(outputs, 1 / outputs, dtype)
     nothing_yet = Point(uniform, zero, zero, zero + jnp.inf, zero)
-    first = _State(nothing_yet, problem.gibbs(zero + 0.5), uniform, 0 * uniform, zero, zero)
-    return lax.while_loop(unfinished, step, vary_alike(first, problem, tol, max_steps)[0]).best
+    trial = search(nothing_yet, uniform).first(problem.gibbs(zero + 0.5))
+    first = _State(nothing_yet, trial, uniform, 0 * uniform, zero, zero)
+    first = vary_alike(first, problem, tol, max_steps)[0]
+    return nested_loops(Loop(unfinished, step), Loop(misses, improve), first).best
 
 
 def has_converged(point: Point, tol: Array) -> Array:

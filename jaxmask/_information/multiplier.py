@@ -8,11 +8,10 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxmask._core.precision import matmul
-from jaxmask._core.sharding import vary_alike
 from jaxmask._information.measures import Matrix, Source
 from jaxmask._ops.softmax import exp_of_nonpositive
 
@@ -63,24 +62,29 @@ class Trial(NamedTuple):
     tries: Array
 
 
-def meet_limit(problem: Problem, output: Array, guess: Gibbs, window: Array) -> Trial:
-    """A `beta` whose distortion is at most `window` under 1, by Newton's method in a bracket."""
-    info = jnp.finfo(output.dtype)
-    window = jnp.maximum(window, 2 * info.eps)
+class Search(NamedTuple):
+    """For one `output`, a `beta` whose distortion is at most `window` under 1."""
 
-    def attempt(gibbs: Gibbs, low: Array, high: Array, tries: Array) -> Trial:
-        partition = matmul(gibbs.weights, output)
-        by_symbol = matmul(gibbs.moments, output) / partition
-        total = (problem.source * by_symbol).sum()
-        low, high = jnp.where(total > 1, gibbs.beta, low), jnp.where(total > 1, high, gibbs.beta)
-        return Trial(gibbs, partition, by_symbol, total, low, high, tries + 1)
+    problem: Problem
+    output: Array
+    window: Array
 
-    def misses(trial: Trial) -> Array:
-        can_lower = (trial.gibbs.beta > 0) & (trial.high - trial.low > 2 * info.eps * trial.high)
-        wasteful = (trial.distortion < 1 - window) & can_lower
+    def first(self, guess: Gibbs) -> Trial:
+        # At the right `beta`, the dual `-beta - E[log Z]` is at least its value at 0. So `beta` is
+        # at most `-log(min(output))`.
+        high = jnp.full_like(guess.beta, 1 - math.log(rarest(self.output.dtype)))
+        return self._attempt(guess, jnp.full_like(high, -1), high, jnp.int32(0))
+
+    def misses(self, trial: Trial) -> Array:
+        eps = jnp.finfo(self.output.dtype).eps
+        can_lower = (trial.gibbs.beta > 0) & (trial.high - trial.low > 2 * eps * trial.high)
+        wasteful = (trial.distortion < 1 - self.window) & can_lower
         return ((trial.distortion > 1) | wasteful) & (trial.tries < _MAX_TRIALS)
 
-    def improve(trial: Trial) -> Trial:
+    def improve(self, trial: Trial) -> Trial:
+        """One step of Newton's method in a bracket."""
+        problem, output, window = self
+        info = jnp.finfo(output.dtype)
         beta, low, high = trial.gibbs.beta, trial.low, trial.high
         squares = matmul(trial.gibbs.moments * problem.distortion, output) / trial.partition
         variance = matmul(problem.source, squares - trial.by_symbol**2)
@@ -92,13 +96,15 @@ def meet_limit(problem: Problem, output: Array, guess: Gibbs, window: Array) -> 
         trusted &= (variance < jnp.inf) & (trial.tries < _NEWTON_TRIALS)
         middle = jnp.where(low < 0, 0, jnp.sqrt(jnp.maximum(low, info.tiny)) * jnp.sqrt(high))
         middle = jnp.where((low < middle) & (middle < high), middle, high)
-        return attempt(problem.gibbs(jnp.where(trusted, newton, middle)), low, high, trial.tries)
+        gibbs = problem.gibbs(jnp.where(trusted, newton, middle))
+        return self._attempt(gibbs, low, high, trial.tries)
 
-    # At the right `beta`, the dual `-beta - E[log Z]` is at least its value at 0. So `beta` is at
-    # most `-log(min(output))`.
-    high = jnp.full_like(guess.beta, 1 - math.log(rarest(output.dtype)))
-    first = attempt(guess, jnp.full_like(high, -1), high, jnp.int32(0))
-    return lax.while_loop(misses, improve, vary_alike(first)[0])
+    def _attempt(self, gibbs: Gibbs, low: Array, high: Array, tries: Array) -> Trial:
+        partition = matmul(gibbs.weights, self.output)
+        by_symbol = matmul(gibbs.moments, self.output) / partition
+        total = (self.problem.source * by_symbol).sum()
+        low, high = jnp.where(total > 1, gibbs.beta, low), jnp.where(total > 1, high, gibbs.beta)
+        return Trial(gibbs, partition, by_symbol, total, low, high, tries + 1)
 
 
 def rarest(dtype: DTypeLike) -> float:

@@ -85,6 +85,9 @@ class Accelerator:
 
     # `lax.top_k` also needs its axis last, and gathers a sharded batch.
     FEW_BEST = 8
+    # A loop over a state of up to so many entries tests its condition once in so many steps.
+    SMALL_STATE = 2**19
+    STEPS_PER_TEST = 4
     # A few large batched products. Fitted to the launches, bytes and flops of each route as XLA
     # compiles it for an H100, in bfloat16, priced at 3 µs, 3 TB/s and 800 TFLOP/s.
     PRODUCT = ProductCosts(

@@ -203,7 +203,7 @@ def check_implementation(implementation: Any) -> None:
 
 
 @overload
-def sparse_matmul(
+def sparse_matmul(  # pyright: ignore[reportOverlappingOverload]
     a: BlockSparse,
     b: BlockSparse,
     *,

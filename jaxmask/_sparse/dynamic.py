@@ -124,7 +124,7 @@ class DynamicBlockSparse(SparseMatrix):
         return self.matrix_shape
 
     def _with_stacks(self, stacks: Any) -> DynamicBlockSparse:
-        return self._with_leaves(*stacks, self.block_rows, self.block_cols)
+        return self._with_leaves(next(iter(stacks)), self.block_rows, self.block_cols)
 
     def _with_leaves(self, blocks: Any, rows: Any, cols: Any) -> DynamicBlockSparse:
         return self.tree_unflatten((self.matrix_shape, self.block_shape), (blocks, rows, cols))
@@ -159,8 +159,8 @@ class DynamicBlockSparse(SparseMatrix):
         return Layout(tiling, tiling), is_valid
 
     def _transposed(self) -> DynamicBlockSparse:
-        shape = self.matrix_shape[::-1]
-        return DynamicBlockSparse(self.blocks.mT, self.block_cols, self.block_rows, shape)
+        rows, cols = self.matrix_shape
+        return DynamicBlockSparse(self.blocks.mT, self.block_cols, self.block_rows, (cols, rows))
 
     def __repr__(self) -> str:
         count = getattr(self.blocks, "shape", ())[-3:-2] or np.shape(self.block_rows)[-1:] or "?"

@@ -55,7 +55,8 @@ def repattern(
         if variable := _ending(_names(path), variables):
             owner = variables[variable]
             moment = now[owner]._with_leaves(moment, None, None)
-        name, param = f"opt_state{keystr(path)}", now.get(owner)
+        name = f"opt_state{keystr(path)}"
+        param: Any = now.get(owner)
         if is_sparse(moment):
             if owner is None or np.shape(param)[-2:] != moment.shape[-2:]:
                 raise ValueError(

@@ -65,8 +65,8 @@ def _has_entries(node: Any, target: Any) -> bool:
     """Whether `node` has one number per weight."""
     if isinstance(node, DynamicBlockSparse):
         return np.shape(node.blocks) == (*np.shape(node.block_rows), *node.block_shape)
-    if is_sparse(node):
-        return np.shape(node._stacks[0])[-3:] == stacks(target_of(node))[0].shape  # pyright: ignore[reportArgumentType]
+    if isinstance(node, BlockSparse):
+        return np.shape(node.blocks[0])[-3:] == stacks(node.pattern)[0].shape
     return np.shape(node)[-2:] == target.shape
 
 
@@ -99,7 +99,7 @@ def _blocks_at(w: Any, rows: Any, cols: Any, block_shape: Shape) -> Array:
         d: Any = w.to_dynamic() if isinstance(w, BlockSparse) else w
         slots = jnp.full(d.grid, -1).at[d.block_rows, d.block_cols].set(jnp.arange(len(d.blocks)))
         return take(d.blocks, slots[rows, cols])
-    dense = w.todense() if is_sparse(w) else w.astype(jnp.result_type(w, float))
+    dense: Any = w.todense() if is_sparse(w) else w.astype(jnp.result_type(w, float))
     height, width = block_shape
     return dense.reshape(len(dense) // height, height, -1, width)[rows, :, cols]
 

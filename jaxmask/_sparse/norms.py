@@ -65,8 +65,7 @@ def has_blocks(w: Any, block_shape: Shape | int | None) -> bool:
 
 
 def frobenius(blocks: Array, axes: tuple[int, ...] = (-2, -1)) -> Array:
-    real = as_float("matrix", jnp.abs(blocks) if jnp.iscomplexobj(blocks) else blocks)
-    return _norm(axes, real).squeeze(axes)
+    return _norm(axes, as_float("matrix", blocks)).squeeze(axes)
 
 
 def _forward(axes: tuple[int, ...], blocks: Array) -> tuple[Array, tuple[Array, Array]]:

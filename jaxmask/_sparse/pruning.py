@@ -195,6 +195,7 @@ def _norms(matrices: dict[str, Any], block_shape: Shape | None) -> dict[str, Arr
 
     @on_any_mesh
     def of(w: Any) -> Array:
+        w = jax.tree.map(lambda leaf: jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf, w)
         if has_blocks(w, block_shape):
             return jnp.concatenate([frobenius(stack) for stack in w._stacks], -1)
         return block_norms(w, block_shape)

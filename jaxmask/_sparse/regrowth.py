@@ -62,7 +62,7 @@ def _regrow(d: DynamicBlockSparse, scores: Array, k: Array) -> DynamicBlockSpars
     # Only the stored blocks are at minus infinity, so they come after all others.
     ranked = jnp.nan_to_num(scores, nan=np.inf, posinf=np.inf).at[d.block_rows, d.block_cols]
     _, best = lax.top_k(ranked.set(-np.inf).ravel(), most)
-    weakness = jnp.argsort(jnp.argsort(frobenius(d.blocks)))
+    weakness = jnp.argsort(jnp.argsort(frobenius(jnp.abs(d.blocks))))
     moves = (weakness < k) & (weakness < most)
     places = best.at[weakness].get(mode="clip")
     rows, cols = jnp.divmod(places, d.grid[1])

@@ -45,6 +45,7 @@ def sparsify(fn: Callable[P, R], *, implementation: Implementation | None = None
         [[-4.  3.]]
     """
     check_implementation(implementation)
+    traced: Callable[..., Any] = fn
 
     def run(jaxpr: Any, args: Values) -> Values:
         return interpret(jaxpr, args, View | PatchedTable, apply)
@@ -68,7 +69,7 @@ def sparsify(fn: Callable[P, R], *, implementation: Implementation | None = None
 
         def on_dense(dense: dict[int, Any]) -> Values:
             args, kwargs = structure.unflatten(dense.get(at, node) for at, node in enumerate(nodes))
-            arrays, rebuild = split_leaves(fn(*args, **kwargs), is_array)
+            arrays, rebuild = split_leaves(traced(*args, **kwargs), is_array)
             rebuilds.append(rebuild)
             return arrays
 

@@ -40,6 +40,7 @@ def test_prune_to_another_block_shape():
 def test_ties_nan_and_nothing():
     assert jm.prune(np.ones((2, 2), jnp.bfloat16), 1, 0.5).pattern.block_rows.tolist() == [0, 0]
     assert np.isnan(jm.prune([[9.0, np.nan]], 1, 0.5).blocks[0]).all()
+    assert jm.prune([[1, 2j]], 1, 0.5).blocks[0].item() == 2j
     assert not jm.prune(np.ones((2, 2)), 1, 0).todense().any()
 
 

@@ -84,7 +84,7 @@ def samples(x: Array, g: Array, tiling: Tiling, precision: Any) -> Array:
     return _launch(body, result, shape)(x, g, *places).reshape(-1, height, width)
 
 
-Factor = tuple[Any, Any, bool]
+Factor = tuple[Any, Any, Any]
 
 
 def _sum_of_products(steps: Any, shape: tuple[int, int], left: Factor, right: Factor) -> Array:
@@ -102,7 +102,7 @@ def _sum_of_products(steps: Any, shape: tuple[int, int], left: Factor, right: Fa
         plgpu.emit_pipeline(step, grid=grid, in_specs=blocks, max_concurrent_steps=STAGES)(*arrays)
         return total[...]
 
-    return pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
+    return pl.run_scoped(accumulate, plgpu.WGMMAAccumulatorRef(shape, jnp.float32))
 
 
 def _input(shape: tuple[int, int], index: Callable[[Array], Any]) -> Any:
