@@ -85,7 +85,7 @@ def custom_vjp(
 
     def call(*args: Any) -> R:
         arrays = jax.tree.map(lambda x: x if is_array(x) else jnp.asarray(x), args[static:])
-        return with_jvp(lambda *arrays: rule(*args[:static], *arrays))(*vary_alike(*arrays))
+        return with_jvp(functools.partial(rule, *args[:static]))(*vary_alike(*arrays))
 
     return call
 

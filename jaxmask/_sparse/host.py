@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxmask._core.checks import as_int
 from jaxmask._core.primitives import is_traced
@@ -18,6 +19,8 @@ def check_concrete(name: str, value: Any) -> None:
 
 def concrete(name: str, value: Any) -> np.ndarray:
     check_concrete(name, value)
+    if not getattr(value, "is_fully_addressable", True):
+        return multihost_utils.process_allgather(value, tiled=True)
     return np.asarray(value)
 
 

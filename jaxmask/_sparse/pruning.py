@@ -176,7 +176,7 @@ def _prune(
         if is_dynamic or step > 1:
             equal_blocks(f"`{name}`", *grid)
         if scores is None:
-            values = np.asarray(norms[name], np.float64).reshape(places.shape)
+            values = concrete(name, norms[name]).astype(np.float64).reshape(places.shape)
         else:
             values = np.take_along_axis(_as_scores(name, scores[name], w, grid), places, -1)
         if not is_dynamic:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxmask._core.primitives import Equation, interpret
@@ -35,8 +36,8 @@ def sparsify(fn: Callable[P, R], *, implementation: Implementation | None = None
     and names itself. Put `jax.jit` and `jax.grad` outside.
 
     Args:
-        fn: It must be traceable, as for `jax.jit`, and return whatever state it changes. Only its
-            arguments can be sparse, not what it closes over. Other arguments reach it as they are.
+        fn: It must be traceable, as for `jax.jit`. Only its arguments can be sparse, not what it
+            closes over. Other arguments reach it as they are, and it may change NNX variables.
         implementation: As in `sparse_matmul`.
 
     Examples:
@@ -69,18 +70,38 @@ def sparsify(fn: Callable[P, R], *, implementation: Implementation | None = None
 
         def on_dense(dense: dict[int, Any]) -> Values:
             args, kwargs = structure.unflatten(dense.get(at, node) for at, node in enumerate(nodes))
-            arrays, rebuild = split_leaves(traced(*args, **kwargs), is_array)
+            copies = [(each, each.get_value()) for each in _variables((args, kwargs))]
+            result = traced(*args, **kwargs)
+            values = ((at, each.get_value(), old) for at, (each, old) in enumerate(copies))
+            changed = {at: new for at, new, old in values if new is not old}
+            arrays, rebuild = split_leaves((result, changed), is_array)
             rebuilds.append(rebuild)
             return arrays
 
         jaxpr = jax.make_jaxpr(on_dense)({at: _stand_in(each) for at, each in given.items()})
-        return rebuilds[0](map(_leave, run(jaxpr, list(given.values()))))
+        result, changed = rebuilds[0](map(_leave, run(jaxpr, list(given.values()))))
+        variables = _variables((args, kwargs))
+        for at, value in changed.items():
+            variables[at].set_value(value)
+        return result
 
     return call
 
 
 def _is_structured(node: Any) -> bool:
     return is_sparse(node) or isinstance(node, PatchedTable)
+
+
+def _variables(tree: Any) -> list[Any]:
+    """NNX's mutable state, such as batch statistics. The traced code changes only copies of it."""
+
+    def is_variable(node: Any) -> bool:
+        return hasattr(type(node), "set_value") and not jax.tree_util.all_leaves([node])
+
+    def stops(node: Any) -> bool:
+        return is_variable(node) or _is_structured(node)
+
+    return list(filter(is_variable, jax.tree.leaves(tree, is_leaf=stops)))
 
 
 def _enter(node: Any) -> View | PatchedTable:
@@ -90,7 +111,7 @@ def _enter(node: Any) -> View | PatchedTable:
 def _leave(result: Any) -> Any:
     if isinstance(result, View):
         return result.as_matrix("return")
-    return patched.as_array(result) if isinstance(result, PatchedTable) else jax.device_put(result)
+    return jnp.asarray(patched.as_array(result))
 
 
 def _stand_in(value: View | PatchedTable) -> jax.ShapeDtypeStruct:

@@ -42,7 +42,13 @@ def train(devices):
     weights, state = jax.device_get((weights, optimizer.init(weights)))
     for _ in range(5):
         weights, state = jax.device_get(step(weights, state, batch))
-    return np.asarray(weights.todense())
+
+    # Then pruned while sharded, and multiplied where its blocks lie.
+    dense = np.asarray(weights.todense())
+    rows = jax.make_array_from_callback((8, 8), NamedSharding(mesh, P("data")), dense.__getitem__)
+    pruned = jm.prune_model(rows, 2, 0.4, which=True, multiple_of=2)
+    whole = jax.jit(lambda w: np.eye(8) @ w, out_shardings=NamedSharding(mesh, P()))(pruned)
+    return np.concatenate([dense, whole])
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def test_a_whole_bernoulli_curve(schedule):
     assert_proven(curve(SKEWED, hamming(2), limits), rates)
 
 
-def test_gaussian_source():
+def test_gaussian_source(schedule):
     limits = np.array([0.05, 0.25, 0.5, 0.9])
     points = curve(*gaussian(), limits)
     assert points.converged.all()
@@ -152,7 +152,7 @@ def test_any_rectangular_problem(seed, beta, scale):
     assert_close(reference(source, np.asarray(point.channel, np.float64)), rate, 0, atol=1e-5)
 
 
-def test_the_gap_bounds_the_error_before_convergence():
+def test_the_gap_bounds_the_error_before_convergence(schedule):
     source, distortion = gaussian()
     for steps in (1, 2, 3):
         point = jm.solve_rate_distortion(source, distortion, 0.25, max_steps=steps)

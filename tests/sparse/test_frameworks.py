@@ -163,6 +163,15 @@ def test_stock_nnx_layers(nnx):
     check_stock_model(lambda params: nnx.merge(graph, params)(X), params)
 
 
+def test_nnx_state_changes_as_it_would_without_sparsify(nnx):
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(5, 6, rngs=rngs), nnx.BatchNorm(6, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    sparse = jm.prune_model(nnx.Sequential(*layers), 2, 0.5, which=lambda path, w: w.ndim == 2)
+    plain, call = masked(sparse), nnx.jit(jm.sparsify(lambda model: model(X)))
+    assert_close([call(sparse), call(sparse)], [plain(X), plain(X)], 1e-4)
+    assert_close(sparse.layers[1].mean[...], plain.layers[1].mean[...], 1e-4)
+
+
 def test_stock_equinox_layers():
     model = eqx.nn.MLP(5, 6, 4, 1, key=KEY)
     params = jm.prune_model(model, 2, 0.5, which=lambda path, w: w.ndim == 2)
