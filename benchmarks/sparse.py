@@ -84,16 +84,16 @@ def masked_dense(x, w, product=operator.matmul):
     return on_stored_blocks(jitted(step, x, w.todense(), w.pattern.to_mask()), w.pattern)
 
 
-def gathered(x, w):
+def gathered_product(x, blocks, rows, cols, columns):
     """What a user who knows the problem writes: gather, a batched matmul, and `segment_sum`."""
-    (blocks,), pattern = w.blocks, w.pattern
+    inputs = x.reshape(len(x), -1, blocks.shape[1]).swapaxes(0, 1)[rows]
+    return jax.ops.segment_sum(inputs @ blocks, cols, columns).swapaxes(0, 1).reshape(len(x), -1)
 
-    def product(x, blocks, rows, cols):
-        inputs = x.reshape(len(x), -1, blocks.shape[1]).swapaxes(0, 1)[rows]
-        sums = jax.ops.segment_sum(inputs @ blocks, cols, len(pattern.col_sizes))
-        return sums.swapaxes(0, 1).reshape(len(x), -1)
 
-    return jitted(value_and_gradients(product), x, blocks, pattern.block_rows, pattern.block_cols)
+def gathered(x, w):
+    product = functools.partial(gathered_product, columns=len(w.pattern.col_sizes))
+    places = w.pattern.block_rows, w.pattern.block_cols
+    return jitted(value_and_gradients(product), x, *w.blocks, *places)
 
 
 def traced(x, w):

@@ -1,5 +1,6 @@
 """One whole AdamW step of a model like the demo's, beside plain JAX and PyTorch."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,6 +12,7 @@ import jaxmask as jm
 from benchmarks.diversity import plain_dpp, torch_dpp
 from benchmarks.harness import OURS, Contender, Workload, torch_device
 from benchmarks.means import plain as plain_mean
+from benchmarks.sparse import gathered_product
 
 CLASSES = 10
 
@@ -21,6 +23,23 @@ def loss(x, right, weights, head, mean, diversity, relu):
     scores = x @ head
     hinges = relu(1 + scores - (scores * right).sum(1)[:, None]) * (1 - right)
     return mean(hinges) - diversity(x) / len(x)
+
+
+@dataclasses.dataclass
+class Gathered:
+    """A sparse layer in plain JAX."""
+
+    blocks: jax.Array
+    pattern: jm.BlockPattern
+
+    def __rmatmul__(self, x):
+        return gathered_product(
+            x,
+            self.blocks,
+            self.pattern.block_rows,
+            self.pattern.block_cols,
+            len(self.pattern.col_sizes),
+        )
 
 
 def in_jax(objective, params, batch):
@@ -81,9 +100,14 @@ def training_step(batch_size, width, block):
         masked = [jnp.where(mask, each, 0) for each, mask in zip(params[0], masks, strict=True)]
         return loss(x, right, masked, params[1], plain_mean, plain_dpp, jax.nn.relu)
 
+    def gathering(params, x, right):
+        weights = [Gathered(w.blocks[0], w.pattern) for w in params[0]]
+        return loss(x, right, weights, params[1], plain_mean, plain_dpp, jax.nn.relu)
+
     return {
         OURS: in_jax(ours, (sparse, head), batch),
-        "plain JAX": in_jax(plain, (dense, head), (*batch, *masks)),
+        "JAX, gathered": in_jax(gathering, (sparse, head), batch),
+        "masked dense JAX": in_jax(plain, (dense, head), (*batch, *masks)),
         "PyTorch": in_torch(dense, head, masks, batch),
     }
 
