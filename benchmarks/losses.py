@@ -1,4 +1,4 @@
-"""The pair losses, cross-entropy, `masked_loss` and `accumulate`."""
+"""The token losses, `masked_loss` and `accumulate`."""
 
 import functools
 from dataclasses import replace
@@ -11,52 +11,13 @@ import optax
 import jaxmask as jm
 from benchmarks.harness import OURS, Workload, eager, jitted, jitted_grad, torch_grad
 
-MARGIN = 0.2
 IGNORED = -100
-# Random unit vectors lie about 1.41 apart, so about half the negatives are within this.
-NEG_MARGIN = 1.4
-
-
-def labelled_batch(samples, features, classes, *, skewed=False, spread=None, dtype=np.float32):
-    """Unit vectors. With `spread`, each class is a cluster that wide, as late in training."""
-    rng = np.random.default_rng(0)
-    shares = 1 / np.arange(1, classes + 1) if skewed else np.ones(classes)
-    labels = rng.choice(classes, samples, p=shares / shares.sum())
-    x = rng.normal(size=(samples, features))
-    if spread is not None:
-        x = spread * x + rng.normal(size=(classes, features))[labels]
-    return (x / np.linalg.norm(x, axis=1, keepdims=True)).astype(dtype), labels
 
 
 def tokens(count, classes, dtype=np.float32):
     rng = np.random.default_rng(0)
     labels = np.where(rng.random(count) < 1 / 3, IGNORED, rng.integers(classes, size=count))
     return rng.standard_normal((count, classes), np.float32).astype(dtype), labels
-
-
-def plain_pairs(x, labels, xp=jnp):
-    """Distances by the Gram formula, and the positive and negative pairs, in JAX or torch."""
-    norms = (x * x).sum(1)
-    squares = norms[:, None] + norms[None] - 2 * x @ x.T
-    places = xp.cumsum(xp.ones_like(labels), 0)
-    same = labels[:, None] == labels[None]
-    return xp.sqrt(squares.clip(min=1e-12)), same & (places[:, None] != places[None]), ~same
-
-
-def plain_nonzero_mean(terms, valid, xp):
-    active = valid & (terms > 0)
-    return xp.where(active, terms, 0).sum() / active.sum().clip(min=1)
-
-
-def plain_triplet(x, labels, xp=jnp):
-    d, positive, negative = plain_pairs(x, labels, xp)
-    valid = positive[:, :, None] & negative[:, None]
-    return plain_nonzero_mean(d[:, :, None] - d[:, None] + MARGIN, valid, xp)
-
-
-def plain_contrastive(x, labels, xp=jnp):
-    d, positive, negative = plain_pairs(x, labels, xp)
-    return plain_nonzero_mean(d, positive, xp) + plain_nonzero_mean(NEG_MARGIN - d, negative, xp)
 
 
 def plain_cross_entropy(logits, labels):
@@ -77,43 +38,6 @@ def our_huber(prediction, target, where):
     return masked_huber(prediction, target, where=where)
 
 
-our_contrastive = functools.partial(jm.contrastive_loss, neg_margin=NEG_MARGIN)
-
-
-def triplets(batch):
-    import torch
-    from pytorch_metric_learning import distances, losses
-
-    distance = distances.LpDistance(normalize_embeddings=False)
-    library = losses.TripletMarginLoss(MARGIN, distance=distance)
-    contenders = {
-        OURS: jitted_grad(jm.triplet_loss, *batch),
-        "pytorch-metric-learning": torch_grad(library, *batch),
-    }
-    # On a CPU the cube takes seconds to minutes, and is no faster than the library.
-    if jax.default_backend() != "cpu":
-        in_torch = functools.partial(plain_triplet, xp=torch)
-        contenders["plain JAX"] = jitted_grad(plain_triplet, *batch)
-        contenders["PyTorch"] = torch_grad(in_torch, *batch)
-        contenders["torch.compile"] = torch_grad(in_torch, *batch, compiled=True)
-    return contenders
-
-
-def contrastive(batch):
-    import torch
-    from pytorch_metric_learning import distances, losses
-
-    distance = distances.LpDistance(normalize_embeddings=False)
-    library = losses.ContrastiveLoss(neg_margin=NEG_MARGIN, distance=distance)
-    in_torch = functools.partial(plain_contrastive, xp=torch)
-    return {
-        OURS: jitted_grad(our_contrastive, *batch),
-        "plain JAX": jitted_grad(plain_contrastive, *batch),
-        "pytorch-metric-learning": torch_grad(library, *batch),
-        "torch.compile": torch_grad(in_torch, *batch, compiled=True),
-    }
-
-
 def cross_entropy(batch):
     import torch
 
@@ -122,6 +46,45 @@ def cross_entropy(batch):
         "optax": jitted_grad(plain_cross_entropy, *batch),
         "PyTorch": torch_grad(torch.nn.functional.cross_entropy, *batch),
         "torch.compile": torch_grad(torch.nn.functional.cross_entropy, *batch, compiled=True),
+    }
+
+
+def head(count, features, classes, ignored=0.5, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    labels = np.where(rng.random(count) < ignored, IGNORED, rng.integers(classes, size=count))
+    hidden, table = (rng.standard_normal((n, features), np.float32) for n in (count, classes))
+    return hidden.astype(dtype), (table / features**0.5).astype(dtype), labels
+
+
+def plain_head(hidden, table, labels):
+    logits = hidden @ table.T
+    return plain_cross_entropy(logits.astype(jnp.promote_types(logits.dtype, "float32")), labels)
+
+
+def linear_cross_entropy(batch):
+    """PyTorch drops the ignored rows first. Under `jit`, plain JAX cannot."""
+    import torch
+    from torch.nn import functional
+
+    def kept_rows(loss):
+        def of_kept(hidden, table, labels):
+            kept = labels != IGNORED
+            return loss(hidden[kept], table, labels[kept])
+
+        return torch_grad(of_kept, *batch, argnums=(0, 1))
+
+    def whole(hidden, table, labels):
+        return functional.cross_entropy(hidden @ table.T, labels)
+
+    chunked = functools.partial(
+        functional.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions()
+    )
+    return {
+        OURS: jitted_grad(jm.linear_cross_entropy, *batch, argnums=(0, 1)),
+        "plain JAX": jitted_grad(plain_head, *batch, argnums=(0, 1)),
+        "PyTorch": kept_rows(whole),
+        "PyTorch, chunked": kept_rows(chunked),
+        "torch.compile": kept_rows(torch.compile(whole, dynamic=False)),
     }
 
 
@@ -163,8 +126,6 @@ STYLES = {
     ),
 }
 LOSSES = {
-    "triplet_loss": (jm.triplet_loss, plain_triplet, labelled_batch),
-    "contrastive_loss": (our_contrastive, plain_contrastive, labelled_batch),
     "cross_entropy": (jm.cross_entropy, plain_cross_entropy, tokens),
     "masked_loss": (our_huber, plain_huber, regression),
 }
@@ -188,7 +149,7 @@ def wide(name, *sizes, style="grad", **options):
         np.dtype(value).name if option == "dtype" else f"{option}={value}"
         for option, value in options.items()
     ]
-    shape = " × ".join(map(str, sizes[:2])) + "".join(f", {each} classes" for each in sizes[2:])
+    shape = " × ".join(map(str, sizes))
     title = ", ".join([f"`{name}`", shape, *notes, style])
     return Workload(title, build, tolerance=1e-2, wide=True)
 
@@ -198,26 +159,16 @@ def row(name, contenders, data, *sizes, **options):
 
 
 WORKLOADS = [
-    row("`triplet_loss`, 1024 × 128, 256 classes", triplets, labelled_batch, 1024, 128, 256),
-    row("`triplet_loss`, 1024 × 128, 10 classes", triplets, labelled_batch, 1024, 128, 10),
-    row("`contrastive_loss`, 1024 × 128", contrastive, labelled_batch, 1024, 128, 256),
     row("`cross_entropy`, 512 × 8192, a third ignored", cross_entropy, tokens, 512, 8192),
-    wide("triplet_loss", 16, 8, 4),
-    wide("triplet_loss", 64, 128, 16),
-    wide("triplet_loss", 255, 33, 30, skewed=True),
-    wide("triplet_loss", 256, 128, 2, spread=0.7),
-    wide("triplet_loss", 128, 64, 10, dtype=jnp.bfloat16),
-    wide("triplet_loss", 128, 64, 10, dtype=np.float64),
-    wide("triplet_loss", 64, 32, 8, style="vmap of 8"),
-    wide("triplet_loss", 128, 64, 10, style="eager grad"),
-    wide("contrastive_loss", 32, 64, 8),
-    wide("contrastive_loss", 255, 33, 30, skewed=True),
-    wide("contrastive_loss", 1000, 128, 10, spread=0.1),
-    wide("contrastive_loss", 3001, 128, 100),
-    wide("contrastive_loss", 512, 128, 100, dtype=jnp.bfloat16),
-    wide("contrastive_loss", 512, 128, 100, dtype=np.float64),
-    wide("contrastive_loss", 128, 64, 10, style="vmap of 8"),
-    wide("contrastive_loss", 128, 64, 10, style="eager value"),
+    *(
+        row(
+            f"`linear_cross_entropy`, 2048 × 256 × 32,000, {ignored:.0%} ignored",
+            linear_cross_entropy,
+            head,
+            *(2048, 256, 32_000, ignored),
+        )
+        for ignored in (0, 0.5, 0.85)
+    ),
     wide("cross_entropy", 32, 10),
     wide("cross_entropy", 65536, 10),
     wide("cross_entropy", 4096, 100),
@@ -234,6 +185,5 @@ WORKLOADS = [
 ]
 if jax.default_backend() != "cpu":
     WORKLOADS += [
-        row("`contrastive_loss`, 16384 × 128", contrastive, labelled_batch, 16384, 128, 4096),
         row("`cross_entropy`, 8192 × 32768, a third ignored", cross_entropy, tokens, 8192, 32768),
     ]

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmask._core.checks import ArrayLike, as_mask
-from jaxmask._core.entry import from_host, jitted, mask_from_host
+from jaxmask._core.checks import ArrayLike, as_mask, check_broadcasts
+from jaxmask._core.entry import from_host, jitted, labels_from_host, mask_from_host
 from jaxmask._core.primitives import is_traced
 from jaxmask._core.sharding import AxisName, varying_axes
 from jaxmask._core.stand_ins import fill, first_kept
@@ -58,6 +58,8 @@ def _masked_loss(
 ) -> Any:
     options = {name: keywords.pop(name) for name in _MEAN_OPTIONS & keywords.keys()}
     arrays, with_arrays = split_leaves(tuple(map(_as_tree, batch)), _is_batched)
+    if options.get("segments") is not None:
+        where = _without_padding(where, options["segments"])
     filled, anything_kept = _fill(arrays, where, options.get("axis_name"))
     result = _call(lambda: fn(*with_arrays(filled), **keywords), anything_kept)
 
@@ -72,6 +74,17 @@ def _masked_loss(
     if not has_aux:
         return mean
     return (mean[0], (mean[1], result[1])) if options.get("return_count") else (mean, result[1])
+
+
+@jitted(where=mask_from_host, segments=labels_from_host)
+def _without_padding(where: ArrayLike | None, segments: Array) -> Array:
+    """The examples that `segments` marks as padding need stand-ins too."""
+    if where is None:
+        return segments >= 0
+    mask = cast(Array, as_mask("where", where, np.shape(where)))
+    stretched = (b if a == 1 else a for a, b in zip(mask.shape, segments.shape, strict=False))
+    check_broadcasts("segments", segments, (*stretched, *mask.shape[segments.ndim :]))
+    return mask & (segments >= 0)
 
 
 def _as_tree(argument: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, Unpack, overload
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmask._core.checks import (
     ArrayLike,
@@ -16,21 +16,25 @@ from jaxmask._core.checks import (
     as_scalar,
     check_broadcasts,
 )
-from jaxmask._core.entry import jitted, mask_from_host
-from jaxmask._core.precision import nan_unless, power_of_two_below
-from jaxmask._core.sharding import AxisName, pmax
+from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
+from jaxmask._core.precision import nan_unless
+from jaxmask._core.sharding import AxisName
 from jaxmask._losses.averaging import (
     AveragingOptions,
     Reduction,
+    SegmentOptions,
+    counted_mean,
     mean_of,
+    weighted_mean,
 )
+from jaxmask._losses.segments import as_segments
 from jaxmask._losses.soft_count import soft_sums
-from jaxmask._ops.reduce import SHRINK, shrunk_sum, sums
+from jaxmask._ops.reduce import SHRINK
 
 _REDUCTION = ("axis", "keepdims", "axis_name")
 
 
-class _Options(AveragingOptions, total=False):
+class _Options(AveragingOptions, SegmentOptions, total=False):
     axis: Axis
     keepdims: bool
 
@@ -55,13 +59,17 @@ def nonzero_mean(
 def nonzero_mean(
     x: ArrayLike, *, return_count: bool, **options: Unpack[_NonzeroOptions]
 ) -> Array | tuple[Array, Array]: ...
-@jitted(*_REDUCTION, "return_count", where=mask_from_host)
+@jitted(
+    *_REDUCTION, "num_segments", "return_count", where=mask_from_host, segments=labels_from_host
+)
 def nonzero_mean(
     x: ArrayLike,
     *,
     where: ArrayLike | None = None,
     axis: Axis = None,
     keepdims: bool = False,
+    segments: ArrayLike | None = None,
+    num_segments: int | None = None,
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
@@ -76,6 +84,9 @@ def nonzero_mean(
         where: True for the entries to keep. It has the rank of `x`, and axes of size 1 broadcast.
         axis: The axes to average over; all of them by default.
         keepdims: Leave the averaged axes in place, with size 1.
+        segments: An id per entry, shaped like `where`. The averaged axes are pooled by id, and
+            the result gains a last axis of segments. A negative id is padding.
+        num_segments: The length of that axis. A kept id that is not below it gives NaN.
         axis_name: A mapped axis (`shard_map`, `pmap`, `vmap`) to average over as well.
         empty: The result where there is nothing to average.
         return_count: Return `(mean, count)`, with the count as a float.
@@ -85,8 +96,8 @@ def nonzero_mean(
         >>> print(value, gradient)
         3.0 [0.5 0.5 0.5]
     """
-    x, mask, reduction = _read(x, where, axis, keepdims, axis_name)
-    mean, count = _counted_mean(x, mask, _kept(x, mask) != 0, reduction, empty)
+    x, mask, reduction = _read(x, where, axis, keepdims, axis_name, segments, num_segments)
+    mean, count = counted_mean(lambda: _kept(x, mask), _kept(x, mask) != 0, reduction, empty)
     return (mean, count) if return_count else mean
 
 
@@ -114,7 +125,9 @@ def masked_mean(
     return_count: bool,
     **options: Unpack[_MaskedOptions],
 ) -> Array | tuple[Array, Array]: ...
-@jitted(*_REDUCTION, "return_count", where=mask_from_host)
+@jitted(
+    *_REDUCTION, "num_segments", "return_count", where=mask_from_host, segments=labels_from_host
+)
 def masked_mean(
     x: ArrayLike,
     where: ArrayLike | None = None,
@@ -122,6 +135,8 @@ def masked_mean(
     weights: ArrayLike | None = None,
     axis: Axis = None,
     keepdims: bool = False,
+    segments: ArrayLike | None = None,
+    num_segments: int | None = None,
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
@@ -134,6 +149,9 @@ def masked_mean(
         weights: One weight per entry, shaped like `where`; 1 by default.
         axis: The axes to average over; all of them by default.
         keepdims: Leave the averaged axes in place, with size 1.
+        segments: An id per entry, shaped like `where`. The averaged axes are pooled by id, and
+            the result gains a last axis of segments. A negative id is padding.
+        num_segments: The length of that axis. A kept id that is not below it gives NaN.
         axis_name: A mapped axis (`shard_map`, `pmap`, `vmap`) to average over as well.
         empty: The result where the kept weights sum to zero.
         return_count: Return `(mean, sum(w))`.
@@ -141,16 +159,18 @@ def masked_mean(
     Examples:
         >>> print(jm.masked_mean([1.0, jnp.nan, 3.0], [True, False, True]))
         2.0
+        >>> print(jm.masked_mean([1.0, 5.0, 3.0, 9.0], segments=[0, 1, 0, -1], num_segments=3))
+        [2. 5. 0.]
     """
-    x, mask, reduction = _read(x, where, axis, keepdims, axis_name)
+    x, mask, reduction = _read(x, where, axis, keepdims, axis_name, segments, num_segments)
     if weights is None:
         kept = jnp.broadcast_to(True if mask is None else mask, x.shape)
-        mean, count = _counted_mean(x, mask, kept, reduction, empty)
+        mean, count = counted_mean(lambda: _kept(x, mask), kept, reduction, empty)
     else:
-        x = _kept(x, mask)
-        weights = as_float("weights", weights, x.dtype)
+        values = _kept(x, mask)
+        weights = as_float("weights", weights, values.dtype)
         check_broadcasts("weights", weights, x.shape)
-        mean, count = _weighted_mean(x, _kept(weights, mask), reduction, empty)
+        mean, count = weighted_mean(values, _kept(weights, mask), reduction, empty)
     return (mean, count) if return_count else mean
 
 
@@ -223,34 +243,18 @@ def soft_nonzero_mean(
     return jnp.where(count == 0, as_scalar("empty", empty, mean.dtype), mean)
 
 
-def _counted_mean(
-    x: Array, mask: Array | None, counted: Array, reduction: Reduction, empty: ArrayLike
-) -> tuple[Array, Array]:
-    total, count = sums([_kept(x, mask), counted], reduction.axes)
-    constant_total, constant = lax.stop_gradient((total, x))
-    shrunk = shrunk_sum(constant_total, lambda: _kept(constant, mask), reduction.axes)
-    total, count, shrunk = reduction.finish([total, count, shrunk])
-    return mean_of(total, count, empty=empty, shrunk=shrunk), count
-
-
-def _weighted_mean(
-    x: Array, weights: Array, reduction: Reduction, empty: ArrayLike
-) -> tuple[Array, Array]:
-    # Only the weights' ratios matter, so their size must not over- or underflow the products.
-    largest = jnp.abs(weights).max(reduction.axes, keepdims=True, initial=0)
-    unit = power_of_two_below(pmax(largest, reduction.axis_name))
-    weights = jnp.broadcast_to(weights * (1 / unit), x.shape)
-    terms = weights * x, weights, lax.stop_gradient(weights * (x * SHRINK))
-    total, count, shrunk = reduction.finish(sums(terms, reduction.axes))
-    return mean_of(total, count, empty=empty, shrunk=shrunk), count * reduction.shaped(unit)
-
-
 def _read(
-    x: ArrayLike, where: ArrayLike | None, axis: Axis, keepdims: bool, axis_name: AxisName
+    x: ArrayLike,
+    where: ArrayLike | None,
+    axis: Axis,
+    keepdims: bool,
+    axis_name: AxisName,
+    segments: ArrayLike | None = None,
+    num_segments: int | None = None,
 ) -> tuple[Array, Array | None, Reduction]:
     x = jnp.asarray(x)
-    reduction = Reduction(as_axes("axis", axis, x.ndim), keepdims, axis_name)
-    return x, as_mask("where", where, x.shape), reduction
+    pools, mask = as_segments(segments, num_segments, as_mask("where", where, x.shape), x.shape)
+    return x, mask, Reduction(as_axes("axis", axis, x.ndim), keepdims, axis_name, pools)
 
 
 def _kept(x: Array, mask: Array | None) -> Array:

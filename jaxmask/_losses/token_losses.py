@@ -1,67 +1,50 @@
-"""Each token's cross-entropy. The backward pass keeps the logits, and not the probabilities."""
+"""Each token's cross-entropy, with its options."""
 
-from typing import Any
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmask._core.checks import as_float
-from jaxmask._core.derivatives import custom_vjp
-from jaxmask._ops.softmax import exp_of_nonpositive, log_weights, softmax
-from jaxmask._ops.tuning import CPU
+from jaxmask._losses.surprisals import share, surprisals
 
 
-def _forward(
-    logits: Array, smoothing: Array, targets: Array, kept: Array, for_backward: bool = True
-) -> tuple[Array, Any]:
-    scores, classes = _scores(logits, kept), logits.shape[-1]
-    # Spelt as in the backward pass, the exponentials are computed once when the two passes are
-    # compiled together, in the buffer that becomes the gradient.
-    exp = exp_of_nonpositive if for_backward and classes >= CPU.WIDE_SOFTMAX else jnp.exp
-    peak, total, *_ = softmax(scores, (scores.ndim - 1,), exp=exp)
-    # Each gap is divided first, since a logit that is masked with the lowest float is common.
-    mean_gap = jnp.where(kept, ((peak - scores) * (1 / classes)).sum(-1), 0)
-    at_target = jnp.take_along_axis(scores, targets[..., None], -1, mode="clip")
-    target_gap = jnp.where(kept, (peak - at_target)[..., 0], 0)
-    total = jnp.where(kept, total[..., 0], 1)
-    losses = jnp.log(total) + _share(1 - smoothing, target_gap) + _share(smoothing, mean_gap)
-    per_smoothing = _finite(mean_gap) - _finite(target_gap)
-    return losses, (logits, smoothing, targets, kept, peak, total, per_smoothing)
+class Formula(NamedTuple):
+    """The options of a token's loss. One that is `None` is off, and is not computed."""
+
+    smoothing: Array | None = None
+    class_weights: Array | None = None
+    z_loss: Array | None = None
+    soft_cap: Array | None = None
+
+    def weight_of(self, labels: Array) -> Array | None:
+        """What a token with each of these integer labels counts for, if not 1."""
+        return None if self.class_weights is None else self.class_weights[labels]
 
 
-def _backward(saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
-    logits, smoothing, targets, kept, peak, total, per_smoothing = saved
-    weights = exp_of_nonpositive(log_weights(_scores(logits, kept), peak))
-    probabilities = weights * (1 / total)[..., None]
-    is_target = lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
-    wanted = jnp.where(is_target, 1 - smoothing, 0) + smoothing / logits.shape[-1]
-    grad_logits = jnp.where(kept[..., None], cotangent[..., None] * (probabilities - wanted), 0)
-    return grad_logits.astype(logits.dtype), jnp.sum(cotangent * per_smoothing), None, None
+def token_losses(logits: Array, labels: Array, kept: Array, formula: Formula) -> Array:
+    """0 for a token that is not kept. `labels` are probabilities, or indices that are in range."""
+    if labels.ndim == logits.ndim:
+        return _of_probabilities(logits, labels, kept, formula)
+    smoothing, class_weights, z_loss, cap = formula
+    classes, weight, even = logits.shape[-1], formula.weight_of(labels), None
+    if smoothing is not None:
+        even = jnp.ones(classes, smoothing.dtype) if class_weights is None else class_weights
+        even = jnp.expand_dims(even / classes, range(labels.ndim))
+    losses, spread, normalizer = surprisals(logits, kept, labels=labels, q=even, cap=cap)
+    if smoothing is not None:
+        losses = share(1 - smoothing, losses)
+    if z_loss is not None:
+        losses += share(z_loss, normalizer**2)
+    if weight is not None:
+        losses = share(weight, losses)
+    return losses if smoothing is None else losses + share(smoothing, spread)
 
 
-token_losses = custom_vjp(
-    _forward, _backward, primal=lambda *operands: _forward(*operands, for_backward=False)[0]
-)
-
-
-def _scores(logits: Array, kept: Array) -> Array:
-    """The logits, with the masked ones kept out of second derivatives. A fill would cost a pass."""
-    return as_float("logits", jnp.where(kept[..., None], logits, lax.stop_gradient(logits)))
-
-
-@jax.custom_jvp
-def _share(share: Array, gap: Array) -> Array:
-    """`share * gap`, but 0 for no share of the infinite gap to a class that is ruled out."""
-    return jnp.where(share == 0, 0, share * gap)
-
-
-# The `where` alone would lose the slope at a share of 0.
-_share.defjvps(
-    lambda tangent, _, share, gap: tangent * _finite(gap),
-    lambda tangent, _, share, gap: share * tangent,
-)
-
-
-def _finite(gap: Array) -> Array:
-    return jnp.where(jnp.isinf(gap), 0, gap)
+def _of_probabilities(logits: Array, q: Array, kept: Array, formula: Formula) -> Array:
+    smoothing, class_weights, z_loss, cap = formula
+    if smoothing is not None:
+        q = (1 - smoothing) * q + smoothing / logits.shape[-1]
+    if class_weights is not None:
+        q *= jnp.expand_dims(class_weights, range(kept.ndim))
+    _, losses, normalizer = surprisals(logits, kept, labels=None, q=q, cap=cap)
+    return losses if z_loss is None else losses + share(z_loss, normalizer**2)

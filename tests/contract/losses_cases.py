@@ -10,18 +10,28 @@ labels = np.array([2, 0, 1, 2, 4, 0, 2, 1, 0, 2, 0, 4])
 x = rng.normal(size=(12, 5))
 masked = {"hidden": ~kept[:, None], "axis_name": True}
 labelled = {"data": {"labels": labels, "where": kept}, **masked}
+table = rng.normal(size=(5, 3))
+options = rng.uniform(0.5, 2, 12), 0.1, rng.uniform(0.5, 2, 5), 0.05, 3.0
 
 
 def cross_entropy(logits, weights, smoothing, **rest):
     return jm.cross_entropy(logits, weights=weights, label_smoothing=smoothing, **rest)
 
 
-def triplet_loss(embeddings, margin, **rest):
-    return jm.triplet_loss(embeddings, margin=margin, **rest)
+def with_options(loss):
+    """`loss`, taking each float option after its own arrays."""
+    names = "weights", "label_smoothing", "class_weights", "z_loss", "soft_cap"
+    return lambda *floats, **rest: loss(
+        *floats[:-5], **dict(zip(names, floats[-5:], strict=True)), **rest
+    )
 
 
-def contrastive_loss(embeddings, pos_margin, neg_margin, **rest):
-    return jm.contrastive_loss(embeddings, pos_margin=pos_margin, neg_margin=neg_margin, **rest)
+def linear_cross_entropy(hidden, table, bias, **rest):
+    return jm.linear_cross_entropy(hidden, table, bias=bias, **rest)
+
+
+def per_segment(hidden, table, **rest):
+    return jm.linear_cross_entropy(hidden, table, num_segments=3, **rest)
 
 
 def masked_loss(x, target, scale, **rest):
@@ -41,8 +51,31 @@ CASES = [
         any_batch=True,
         **labelled,
     ),
-    Case("triplet_loss", triplet_loss, (x, 0.3), all_pairs=True, **labelled),
-    Case("contrastive_loss", contrastive_loss, (x, 2.5, 3.0), all_pairs=True, **labelled),
+    Case(
+        "cross_entropy of probabilities",
+        with_options(jm.cross_entropy),
+        (x, rng.dirichlet(np.ones(5), 12), *options),
+        {"where": kept},
+        any_batch=True,
+        **masked,
+    ),
+    Case(
+        "linear_cross_entropy",
+        with_options(linear_cross_entropy),
+        (x[:, :3], table, rng.normal(size=5), *options),
+        any_batch=True,
+        follows_matmul=True,
+        **labelled,
+    ),
+    Case(
+        "linear_cross_entropy per segment",
+        per_segment,
+        (x[:, :3], table),
+        labelled["data"] | {"segments": (np.arange(12) + 1) % 4 - 1},
+        any_batch=True,
+        follows_matmul=True,
+        **masked,
+    ),
     Case(
         "masked_loss",
         masked_loss,

@@ -101,6 +101,43 @@ def test_under_vmap_each_model_has_its_own_counts():
     assert last(jnp.array([[3, 1], [0, 0], [0, 2]])).tolist() == [2, 0, 5]
 
 
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_last_closes_a_short_window_and_the_next_starts_afresh(transform):
+    optimizer = jm.accumulate(optax.identity(), 3)
+    state, update, seen = optimizer.init(0.0), transform(optimizer.update), []
+    assert not state.has_stepped
+    calls = [(1, 3, 0), (5, 1, 1), (9, 0, 1), (1, 1, 0), (2, 1, 0), (6, 1, 1), (7, 2, 1)]
+    for gradient, count, last in calls:
+        updates, state = update(float(gradient), state, count=count, last=bool(last))
+        seen.append(updates.item() if state.has_stepped else None)
+    assert seen == [None, 2, None, None, None, 3, 7]
+
+
+def test_a_schedule_sets_the_length_of_each_window():
+    optimizer = jm.accumulate(optax.identity(), optax.linear_schedule(1, 3, 2), average="value")
+
+    def step(state, batch):
+        gradient, count = batch
+        updates, state = optimizer.update(gradient, state, count=count, value=gradient)
+        return state, (updates, state.has_stepped)
+
+    counts = jnp.array([1, 0, 0, 1, 1, 1, 1, 1, 1])  # the second window is empty, and still counts
+    state, (updates, stepped) = jax.lax.scan(
+        step, optimizer.init(0.0), (jnp.arange(1.0, 10), counts)
+    )
+    assert updates.tolist() == [1, 0, 0, 0, 0, 5, 0, 0, 8]
+    assert (stepped == (updates != 0)).all()
+    assert state.window == 4
+    assert np.isnan(run(jm.accumulate(optax.identity(), lambda _: 0), 0.0, [1.0], [1])[0])
+
+
+def test_only_a_new_option_brings_new_state():
+    def leaves(every, **options):
+        return len(jax.tree.leaves(jm.accumulate(optax.identity(), every, **options).init(0.0)))
+
+    assert [leaves(2), leaves(2, average=("value",)), leaves(lambda _: 2)] == [3, 4, 4]
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="`every` must be at least 1"):
         jm.accumulate(optax.sgd(0.1), 0)
@@ -111,3 +148,5 @@ def test_bad_input():
         optimizer.update(1.0, optimizer.init(1.0))
     with pytest.raises(ValueError, match="`count` must be a scalar"):
         optimizer.update(1.0, optimizer.init(1.0), count=jnp.ones(2))
+    with pytest.raises(ValueError, match="`last` must be a scalar"):
+        optimizer.update(1.0, optimizer.init(1.0), count=1, last=[True, False])

@@ -1,13 +1,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import jaxmask as jm
-from tests.helpers import assert_close, assert_finite
+from tests.helpers import assert_close, assert_finite, temporary_bytes
+from tests.losses.token_reference import token_mean
 
 step = jax.value_and_grad(jm.cross_entropy)
 
@@ -102,9 +104,74 @@ def test_labels_neither_wrap_nor_clamp():
     assert np.isnan(jm.cross_entropy(logits, np.uint32([0, 2**32 - 100])))
 
 
-@pytest.mark.parametrize("smoothing", [-0.1, 1.1, np.nan])
-def test_smoothing_out_of_range_gives_nan(smoothing):
-    assert np.isnan(jm.cross_entropy([[0.0, 1.0]], [0], label_smoothing=smoothing))
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("label_smoothing", [-0.1, 1.1, np.nan]), ("z_loss", [-1.0]), ("soft_cap", [0.0, -1.0])],
+)
+def test_an_option_out_of_range_gives_nan(name, values):
+    for value in values:
+        assert np.isnan(jm.cross_entropy([[0.0, 1.0]], [0], **{name: value}))
+
+
+@given(seed=st.integers(0, 999), scale=st.sampled_from([1e-3, 1, 30]), soft=st.booleans())
+def test_every_option_together(seed, scale, soft):
+    logits, labels = tokens(3, 7, 40, seed=seed)
+    rng, kept = np.random.default_rng(seed), labels >= 0
+    options = {
+        "class_weights": rng.random(40) * (rng.random(40) < 0.8),
+        "weights": rng.random((3, 7)),
+    }
+    options |= {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 20.0, "where": kept}
+    labels = rng.dirichlet(np.ones(40), (3, 7)) if soft else labels
+    result = step(np.where(kept[..., None], scale * logits, np.nan), labels, **options)
+    assert_close(result, token_mean(scale * logits, labels, **options), 3e-6)
+
+
+def test_probabilities():
+    logits = jnp.array([[0.0, 0.0, -jnp.inf], [1.0, 2.0, 3.0]])
+    labels = jnp.array([[0.25, 0.75, 0.0], [jnp.nan, -1.0, 0.0]])
+    value, gradients = jax.value_and_grad(jm.cross_entropy, (0, 1))(logits, labels, where=[1, 0])
+    assert_close((value, gradients[0]), (np.log(2), np.array([[0.25, -0.25, 0], [0, 0, 0]])))
+    assert_finite(gradients[1])
+    assert np.isnan(jm.cross_entropy(logits[1], jnp.array([2.0, -1.0, 0.0])))
+
+
+def test_a_cap_reaches_infinite_logits_too():
+    def loss(logits, cap):
+        return jm.cross_entropy(logits, 0, soft_cap=cap)
+
+    result = jax.value_and_grad(loss, (0, 1))(jnp.array([-jnp.inf, jnp.inf]), 1.0)
+    assert_close(result, (np.log1p(np.e**2), np.zeros(2), 2 / (1 + np.e**-2)))
+
+
+def test_an_option_that_is_off_is_not_computed():
+    def program(**options):
+        return str(jax.make_jaxpr(lambda x: step(x, [0, 1], **options))(jnp.ones((2, 3))))
+
+    assert program(label_smoothing=0.0, z_loss=0, soft_cap=None) == program()
+    assert len(program(label_smoothing=0.1)) > len(program())
+
+
+def test_the_one_pass_softmax_of_long_rows(accelerator_schedule):
+    logits = np.tile(tokens(1, 2**13)[0], (4, 1))
+    logits[0] += 1e6
+    logits[1, :5000] = -np.inf
+    logits[2].sort()
+    labels = np.array([7, 6000, 9, -100])
+    expected = token_mean(np.maximum(logits, -1e4), labels)
+    logits[3] = np.nan
+    assert_close(step(logits, labels), expected)
+    assert np.isnan(step(logits, np.abs(labels))[0])
+    assert step(np.full_like(logits, -np.inf), labels)[0] == np.inf
+
+
+def test_behind_a_head_three_axes_take_no_more_memory_than_optax():
+    def memory(loss):
+        shapes = [jax.ShapeDtypeStruct(each, "f") for each in ((4, 256, 64), (8000, 64))]
+        of_head = jax.value_and_grad(lambda h, table, y: loss(h @ table.T, y).mean(), (0, 1))
+        return temporary_bytes(of_head, *shapes, np.zeros((4, 256), np.int32))
+
+    assert memory(jm.cross_entropy) < 1.01 * memory(optax.softmax_cross_entropy_with_integer_labels)
 
 
 def test_classes_that_are_ruled_out(schedule):
@@ -149,7 +216,10 @@ def test_the_backward_pass_keeps_only_the_logits(dtype):
     [
         ({"logits": np.ones((4, 2))}, ValueError, "shape of `labels`"),
         ({"logits": np.ones((2, 0))}, ValueError, "axis of classes"),
-        ({"labels": np.eye(2, 4)}, TypeError, "one-hot"),
+        ({"labels": np.eye(2, 4, dtype=int)}, ValueError, "as floats if they are one-hot"),
+        ({"labels": [0.0, 1.0]}, TypeError, "must be integers"),
+        ({"class_weights": np.ones(2)}, ValueError, "one entry per class"),
+        ({"soft_cap": [1.0, 2.0]}, ValueError, "`soft_cap` must be a scalar"),
         ({"weights": np.ones(4)}, ValueError, "`weights` has shape"),
         ({"reduce_axis": 1}, ValueError, "`reduce_axis=1`"),
         ({"ignore_index": 0.5}, TypeError, "`ignore_index` must be an integer"),

@@ -1,37 +1,17 @@
-"""The pair losses against pytorch-metric-learning, and the other losses against PyTorch."""
+"""The token losses and `masked_loss` against PyTorch."""
 
 import jax
 import numpy as np
 import optax
 import pytest
 import torch
-from pytorch_metric_learning import distances, losses
-from pytorch_metric_learning.utils.loss_and_miner_utils import get_all_triplets_indices
 from torch.nn import functional
 
 import jaxmask as jm
 from tests.helpers import assert_close
+from tests.losses.token_reference import head
 
 TOLERANCE = {np.float32: 1e-5, np.float64: 1e-12}
-DISTANCES = {
-    "euclidean": distances.LpDistance(normalize_embeddings=False),
-    "sqeuclidean": distances.LpDistance(normalize_embeddings=False, power=2),
-    "manhattan": distances.LpDistance(normalize_embeddings=False, p=1),
-    "cosine": distances.CosineSimilarity(),
-}
-MARGINS = {"euclidean": (3, 5), "sqeuclidean": (9, 25), "manhattan": (9, 15), "cosine": (0.5, 1.1)}
-every_metric = pytest.mark.parametrize(
-    ("metric", "dtype"),
-    [*((metric, np.float32) for metric in DISTANCES), ("euclidean", np.float64)],
-    indirect=["dtype"],
-)
-
-
-def batch(dtype):
-    rng = np.random.default_rng(0)
-    return rng.normal(size=(60, 12)).astype(dtype), rng.choice(
-        [-3, 4, 9, 50], 60, p=[0.5, 0.3, 0.15, 0.05]
-    )
 
 
 def assert_same(ours, theirs, x, labels):
@@ -41,36 +21,6 @@ def assert_same(ours, theirs, x, labels):
     result = jax.jit(jax.value_and_grad(ours))(x, labels)
     assert result[0].dtype == x.dtype
     assert_close(result, expected, TOLERANCE[x.dtype.type])
-
-
-@every_metric
-def test_triplet_loss(metric, dtype):
-    theirs = losses.TripletMarginLoss(0.2, distance=DISTANCES[metric])
-    assert_same(lambda *args: jm.triplet_loss(*args, metric=metric), theirs, *batch(dtype))
-
-
-@every_metric
-def test_contrastive_loss(metric, dtype):
-    near, far = MARGINS[metric]
-    # For a similarity, pytorch-metric-learning's margins are similarities too.
-    margins = (1 - near, 1 - far) if metric == "cosine" else (near, far)
-    assert_same(
-        lambda *args: jm.contrastive_loss(*args, pos_margin=near, neg_margin=far, metric=metric),
-        losses.ContrastiveLoss(*margins, distance=DISTANCES[metric]),
-        *batch(dtype),
-    )
-
-
-def test_the_default_triplet_margin_loss():
-    def ours(x, labels):
-        return jm.triplet_loss(x / (x**2).sum(1, keepdims=True) ** 0.5, labels, margin=0.05)
-
-    assert_same(ours, losses.TripletMarginLoss(), *batch(np.float32))
-
-
-def test_count_triplets_of_a_tensor():
-    labels = torch.tensor(batch(np.float32)[1])
-    assert jm.count_triplets(labels) == len(get_all_triplets_indices(labels)[0])
 
 
 def sequences(dtype):
@@ -106,10 +56,44 @@ def test_masked_loss(dtype):
     assert_same(ours, theirs, *sequences(dtype))
 
 
-def test_cross_entropy_with_class_weights(dtype):
-    weights = np.linspace(0.1, 2, 11, dtype=dtype)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("soft", [False, True], ids=["indices", "probabilities"])
+def test_cross_entropy_with_class_weights(soft, smoothing, dtype):
+    weights = np.linspace(0, 2, 11, dtype=dtype)
+    logits, labels = (each.reshape(36, *each.shape[2:]) for each in sequences(dtype))
+    if soft:
+        labels = np.random.default_rng(0).dirichlet(np.ones(11), 36).astype(dtype)
     assert_same(
-        lambda x, y: jm.cross_entropy(x, y, weights=jax.numpy.asarray(weights)[y]),
-        lambda x, y: functional.cross_entropy(x.movedim(-1, 1), y, torch.tensor(weights)),
-        *sequences(dtype),
+        lambda x, y: jm.cross_entropy(x, y, class_weights=weights, label_smoothing=smoothing),
+        lambda x, y: functional.cross_entropy(
+            x, y, torch.tensor(weights), label_smoothing=smoothing
+        ),
+        logits,
+        labels,
     )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_linear_cross_entropy(reduction, dtype):
+    *floats, labels = head(dtype)
+    weights = np.linspace(0.1, 2, len(floats[1]), dtype=dtype) if reduction == "mean" else None
+
+    def ours(hidden, table, bias):
+        options = {"class_weights": weights, "reduce_axis": None if reduction == "mean" else ()}
+        loss = jm.linear_cross_entropy(
+            hidden, table, labels, bias=bias, label_smoothing=0.1, **options
+        )
+        return (loss**2).sum()
+
+    tensors = [torch.tensor(each, requires_grad=True) for each in floats]
+    loss = functional.linear_cross_entropy(
+        *tensors[:2],
+        torch.tensor(labels),
+        linear_bias=tensors[2],
+        weight=None if weights is None else torch.tensor(weights),
+        reduction=reduction,
+        label_smoothing=0.1,
+    )
+    loss = (loss**2).sum()
+    expected = loss.detach(), torch.autograd.grad(loss, tensors)
+    assert_close(jax.jit(jax.value_and_grad(ours, (0, 1, 2)))(*floats), expected, TOLERANCE[dtype])

@@ -1,7 +1,7 @@
 """The guards around a softmax. Its users' backward passes recompute the weights from its peak."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jaxmask._core.dispatch import Implementation, Operation
 from jaxmask._ops.reduce import sums
-from jaxmask._ops.softmax import cpu, reference
+from jaxmask._ops.softmax import cpu, gpu, reference
+from jaxmask._ops.tuning import Accelerator
 
 EXP = Operation(
     "exp",
@@ -62,6 +63,38 @@ def softmax(
     is_empty = total == 0
     total = jnp.where(is_empty, 1, total)
     return Softmax(peak, total, is_empty, tuple(moment / total for moment in moments))
+
+
+def _two_passes(scores: Array, exp: Callable[[Array], Array]) -> tuple[Array, Array]:
+    return softmax(scores, (scores.ndim - 1,), exp=exp)[:2]
+
+
+def _one_pass(scores: Array, exp: Callable[[Array], Array]) -> tuple[Array, Array]:
+    return _online(scores)
+
+
+@jax.custom_jvp
+def _online(scores: Array) -> tuple[Array, Array]:
+    peak, total = gpu.peak_and_total(scores)
+    return jnp.where(peak == -jnp.inf, 0, peak), jnp.where(peak == -jnp.inf, 1, total)
+
+
+@_online.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    """The peak is a constant, as in `softmax`."""
+    peak, total = _online(*primals)
+    moved = (jnp.exp(log_weights(*primals, peak)) * tangents[0]).sum(-1, keepdims=True)
+    return (peak, total), (jnp.zeros_like(peak), moved)
+
+
+# The `peak` and `total` of the softmax over the last axis.
+peak_and_total = Operation(
+    "peak_and_total",
+    _two_passes,
+    online=Implementation(
+        _one_pass, "cuda", lambda x, exp: x.shape[-1] >= Accelerator.LONG_SOFTMAX
+    ),
+)
 
 
 def log_weights(scores: Array, peak: Array, temperature: Array | None = None) -> Array:

@@ -1,0 +1,84 @@
+"""Pooling the averaged axes by an id, as for the documents that are packed into a row."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmask._core.checks import ArrayLike, as_int, check_broadcasts
+
+Axes = tuple[int, ...]
+# A scatter adds one entry at a time and drifts, so each run of entries gets bins of its own.
+_RUN = 256
+_DRIFTING_RUN = 1024
+
+
+class Segments(NamedTuple):
+    """An id per entry: -1 for one that is not kept, and `number` for one that is too large.
+
+    What is pooled has size 1 along the pooled axes, and a last axis of `number`.
+    """
+
+    ids: Array
+    number: int
+
+    def sum(self, term: Array, axes: Axes) -> Array:
+        return self._each_mean(self._sum, axes, term)
+
+    def max(self, term: Array, axes: Axes) -> Array:
+        return self._each_mean(lambda ids, x: jax.ops.segment_max(x, ids, self.number), axes, term)
+
+    def per_entry(self, pooled: Array) -> Array:
+        """Each entry's own one of `pooled`. An entry outside the segments gets any."""
+        return jnp.take_along_axis(pooled, self.ids[..., None].clip(0), -1, mode="clip")[..., 0]
+
+    def in_range(self, axes: Axes) -> Array:
+        return (self.ids < self.number).all(axes, keepdims=True)[..., None]
+
+    def _each_mean(self, pool: Callable[[Array, Array], Array], axes: Axes, term: Array) -> Array:
+        def mapped(ids: Array, term: Array) -> Array:
+            return pool(ids.ravel(), term.ravel())
+
+        others = [axis for axis in range(self.ids.ndim) if axis not in axes]
+        for depth, axis in reversed(list(enumerate(others))):
+            mapped = jax.vmap(mapped, axis - depth)
+        return jnp.expand_dims(mapped(self.ids, jnp.broadcast_to(term, self.ids.shape)), axes)
+
+    def _sum(self, ids: Array, term: Array) -> Array:
+        run = max(_RUN, self.number)  # so the bins are no more than the entries
+
+        def add(term: Array) -> Array:
+            return jax.ops.segment_sum(term, ids, self.number, bucket_size=run)
+
+        if run <= _DRIFTING_RUN:
+            return add(term)
+        # What is left after a rough mean is small, and so is its drift.
+        sizes = add(jnp.ones_like(term))
+        rough = lax.stop_gradient(add(term) / sizes.clip(1))
+        rough = jnp.where(jnp.isfinite(rough), rough, 0)
+        return rough * sizes + add(term - rough.at[ids].get(mode="clip"))
+
+
+def as_segments(
+    segments: ArrayLike | None, number: int | None, mask: Array | None, shape: tuple[int, ...]
+) -> tuple[Segments | None, Array | None]:
+    """The segments of an array of `shape`, and its mask with their padding masked too."""
+    if segments is None and number is None:
+        return None, mask
+    if segments is None or number is None:
+        raise TypeError(
+            "`segments` and `num_segments` go together. Pass an id for each entry, and a Python "
+            "integer above the largest id, which sets the result's shape."
+        )
+    number, ids = as_int("num_segments", number, minimum=1), jnp.asarray(segments)
+    if jnp.issubdtype(ids.dtype, jnp.inexact) and ids.size:
+        raise TypeError(
+            f"`segments` must be integers, got {ids.dtype}. Pass `segments.astype(int)`."
+        )
+    check_broadcasts("segments", ids, shape)
+    ids = ids if ids.dtype.itemsize >= 4 and ids.size else ids.astype(jnp.int32)
+    mask = ids >= 0 if mask is None else mask & (ids >= 0)
+    ids = jnp.where(mask, ids.clip(0, number).astype(jnp.int32), -1)
+    return Segments(jnp.broadcast_to(ids, shape), number), mask
