@@ -88,6 +88,48 @@ def linear_cross_entropy(batch):
     }
 
 
+def per_document(number=16):
+    batch = head(1024, 128, 8192)
+    ids = np.arange(1024) * number // 1024
+
+    def ours(hidden, table, labels, ids):
+        return jm.linear_cross_entropy(hidden, table, labels, segments=ids, num_segments=number)
+
+    def plain(hidden, table, labels, ids):
+        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, labels.clip(0))
+        ids = jnp.where(labels == IGNORED, -1, ids)
+        total, count = (jax.ops.segment_sum(x, ids, number) for x in (losses, jnp.ones(len(ids))))
+        return total / count
+
+    return {
+        name: jitted_grad(lambda *args, fn=fn: (fn(*args) ** 2).sum(), *batch, ids, argnums=(0, 1))
+        for name, fn in ((OURS, ours), ("plain JAX", plain))
+    }
+
+
+def with_options(smoothing=0.1, z_loss=1e-4, cap=30.0):
+    def plain(logits, labels):
+        scores = cap * jnp.tanh(logits / cap)
+        normalizer = jax.nn.logsumexp(scores, -1)
+        at_label = jnp.take_along_axis(scores, labels.clip(0)[:, None], -1)[:, 0]
+        losses = normalizer - (1 - smoothing) * at_label - smoothing * scores.mean(-1)
+        return (losses + z_loss * normalizer**2).mean(where=labels != IGNORED)
+
+    ours = functools.partial(
+        jm.cross_entropy, label_smoothing=smoothing, z_loss=z_loss, soft_cap=cap
+    )
+    batch = tokens(512, 8192)
+    return {OURS: jitted_grad(ours, *batch), "plain JAX": jitted_grad(plain, *batch)}
+
+
+def of_probabilities():
+    batch = tokens(1024, 1000)[0], np.random.default_rng(1).dirichlet(np.ones(1000), 1024)
+    return {
+        OURS: jitted_grad(jm.cross_entropy, *batch),
+        "plain JAX": jitted_grad(lambda *args: optax.softmax_cross_entropy(*args).mean(), *batch),
+    }
+
+
 def regression(*shape):
     rng = np.random.default_rng(0)
     return *rng.standard_normal((2, *shape), np.float32), rng.random(shape) < 0.7
@@ -118,6 +160,7 @@ def accumulation(size, every=4):
 
 STYLES = {
     "grad": jitted_grad,
+    "both grads": functools.partial(jitted_grad, argnums=(0, 1)),
     "value only": jitted,
     "eager value": eager,
     "eager grad": lambda loss, *args: eager(jax.value_and_grad(loss), *args),
@@ -127,6 +170,7 @@ STYLES = {
 }
 LOSSES = {
     "cross_entropy": (jm.cross_entropy, plain_cross_entropy, tokens),
+    "linear_cross_entropy": (jm.linear_cross_entropy, plain_head, head),
     "masked_loss": (our_huber, plain_huber, regression),
 }
 
@@ -136,7 +180,8 @@ def wide(name, *sizes, style="grad", **options):
     ours, plain, data = LOSSES[name]
 
     def widened(x, *rest):
-        return plain(x.astype(jnp.promote_types(x.dtype, jnp.float32)), *rest)
+        is_head = plain is plain_head  # its matmul takes half precision, and it widens the logits
+        return plain(x if is_head else x.astype(jnp.promote_types(x.dtype, jnp.float32)), *rest)
 
     def build():
         batch = data(*sizes, **options)
@@ -178,6 +223,18 @@ WORKLOADS = [
     wide("cross_entropy", 512, 8192, style="value only"),
     wide("cross_entropy", 256, 1000, style="eager grad"),
     wide("cross_entropy", 256, 1000, style="vmap of 8"),
+    wide("linear_cross_entropy", 32, 16, 10, style="both grads"),
+    wide("linear_cross_entropy", 65536, 32, 10, style="both grads"),
+    wide("linear_cross_entropy", 1000, 100, 1001, style="both grads"),
+    wide("linear_cross_entropy", 1000, 100, 1001, ignored=0, style="both grads"),
+    wide("linear_cross_entropy", 1024, 128, 8192, dtype=jnp.bfloat16, style="both grads"),
+    wide("linear_cross_entropy", 1024, 128, 8192),
+    wide("linear_cross_entropy", 1024, 128, 8192, style="value only"),
+    wide("linear_cross_entropy", 1024, 128, 8192, style="eager grad"),
+    wide("linear_cross_entropy", 512, 64, 4096, style="vmap of 8"),
+    Workload("`linear_cross_entropy`, 1024 × 128 × 8192, 16 segments", per_document, wide=True),
+    Workload("`cross_entropy`, 512 × 8192, smoothing, z-loss, cap", with_options, wide=True),
+    Workload("`cross_entropy`, 1024 × 1000, probabilities", of_probabilities, wide=True),
     wide("masked_loss", 32, 10),
     wide("masked_loss", 1024, 1024),
     wide("masked_loss", 255, 33, style="eager value"),

@@ -54,6 +54,18 @@ def masked(shape):
     }
 
 
+def segmented(size, number):
+    def ours(x, ids):
+        return jm.nonzero_mean(x, segments=ids, num_segments=number).sum()
+
+    def by_hand(x, ids):
+        total, count = (jax.ops.segment_sum(each, ids, number) for each in (x, 1 * (x != 0)))
+        return jnp.where(count > 0, total / jnp.maximum(count, 1), 0).sum()
+
+    batch = losses(size), np.sort(np.random.default_rng(1).integers(number, size=size))
+    return {OURS: jitted_grad(ours, *batch), "plain JAX": jitted_grad(by_hand, *batch)}
+
+
 def soft(size):
     def by_hand(x):
         return x.sum() / (jnp.abs(x) / (jnp.abs(x) + 0.1)).sum()
@@ -94,6 +106,8 @@ WORKLOADS = [
     wide("`nonzero_mean`, 50,000 × 20, axis 1", along, (50_000, 20), 1),
     wide("`nonzero_mean`, `vmap` over 64 × 10,000", mapped, (64, 10_000)),
     wide("`nonzero_mean`, 1000, eager value", called, 1000),
+    wide("`nonzero_mean`, 2^20 in 64 segments", segmented, 2**20, 64),
+    wide("`nonzero_mean`, 2^20 in 50,000 segments", segmented, 2**20, 50_000),
     wide("`masked_mean`, 512 × 2000", masked, (512, 2000)),
     wide("`soft_nonzero_mean`, 2^20", soft, 2**20),
 ]

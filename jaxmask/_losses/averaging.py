@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.precision import nan_unless, power_of_two_below
+from jaxmask._core.precision import all_finite, nan_unless, power_of_two_below
 from jaxmask._core.sharding import AxisName, pmax, psum
 from jaxmask._losses.segments import Segments
 from jaxmask._ops.reduce import SHRINK, shrunk_sum, sums
@@ -46,7 +46,7 @@ class Reduction(NamedTuple):
         """The sum of `terms() * SHRINK`, for where their plain sum `total` has overflowed."""
         if self.segments is None:
             return shrunk_sum(total, terms, self.axes)
-        overflowed = ~jnp.isfinite(total).all()
+        overflowed = ~all_finite(total)
         return only_if(overflowed, lambda: self.sums([terms() * SHRINK])[0], lambda: total * SHRINK)
 
     def in_own_unit(self, weights: Array) -> tuple[Array, Array]:

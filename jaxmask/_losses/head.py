@@ -4,7 +4,6 @@ Autodiff would hold every slab's logits, and cannot reverse a loop whose length 
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +14,14 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.dispatch import by_platform
 from jaxmask._core.precision import power_of_two_below
-from jaxmask._losses.kept_rows import Slab, over_kept
+from jaxmask._losses.kept_rows import Slab, all_at_once, over_kept
 from jaxmask._losses.token_losses import Formula, token_losses
 from jaxmask._ops.tuning import CPU, Accelerator, HeadSlabs
+
+# With so few classes, moving a token costs more than its logits do.
+_FEW_CLASSES = 64
+# Matmul kernels work on tiles of up to so many rows.
+_TILE = 128
 
 
 class Head(NamedTuple):
@@ -89,11 +93,14 @@ def _slab_gradients(precision: Any, wanted: Head, head: Head, live: Array, slab:
 
 def _sweep(fn: Slab, head: Head, kept: Array, *per_token: Array) -> tuple[Any, Any]:
     classes, features = head.table.shape
+    shared, tall = head._replace(hidden=None), (head.hidden, *per_token)
+    if classes <= _FEW_CLASSES:
+        return all_at_once(fn, shared, kept, tall)
 
     def run(sizes: HeadSlabs) -> tuple[Any, Any]:
         tokens = min(max(features, sizes.fewest_tokens), sizes.most_tokens)
-        height = 2 ** int(math.log2(max(tokens, sizes.logits // classes)))
-        return over_kept(fn, height, head._replace(hidden=None), kept, (head.hidden, *per_token))
+        height = max(tokens, sizes.logits // classes) // _TILE * _TILE
+        return over_kept(fn, height, shared, kept, tall)
 
     return by_platform({"cpu": lambda: run(CPU.HEAD)}, lambda: run(Accelerator.HEAD))
 
@@ -136,8 +143,8 @@ def _each_forward(precision: Any, *operands: Any) -> tuple[Array, Any]:
 
 
 def _each_backward(precision: Any, saved: Any, cotangent: Array) -> tuple[Any, ...]:
-    plan, operands = saved
-    _, gradients = _losses_and_gradients(precision, plan.wanted, *operands, cotangent)
+    plan, (head, labels, kept) = saved
+    _, gradients = _losses_and_gradients(precision, plan.wanted, head, labels, kept, cotangent)
     return plan.rounded(gradients), None, None
 
 

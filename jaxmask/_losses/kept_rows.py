@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmask._core.branching import any_in_batch
+from jaxmask._core.branching import any_in_batch, only_if
 from jaxmask._core.dispatch import at_most, is_symbolic
 from jaxmask._core.sharding import vary_alike
+from jaxmask._core.stand_ins import fill
 
 Slab = Callable[[Any, Array, Any], tuple[Any, Any]]
-# If few rows are left, the last step takes only this share of the others' height.
+# If few rows are left, their step takes only this share of the others' height.
 _TAIL = 3 / 8
 
 
@@ -25,12 +26,17 @@ def over_kept(fn: Slab, height: int, shared: Any, kept: Array, tall: Any) -> tup
     A slab is filled up with zeros, which `live` marks as false, and which must add nothing.
     """
     if at_most(kept.shape[0], int(height * _TAIL)):
-        return fn(shared, kept, _zeroed(tall, kept))
+        return all_at_once(fn, shared, kept, tall)
     # Rows move only within a group, and each group lies on one device however they are sharded.
     groups = _groups(kept.shape[0], (shared, kept, tall))
     grouped = jax.tree.map(lambda x: _split(x, groups), (kept, tall))
     total, rows = _loop(fn, height, *vary_alike(shared, *grouped))
     return total, jax.tree.map(_merged, rows)
+
+
+def all_at_once(fn: Slab, shared: Any, kept: Array, tall: Any) -> tuple[Any, Any]:
+    """`over_kept` in one slab, with every row where it is."""
+    return fn(shared, kept, jax.tree.map(lambda x: fill(x, kept, jnp.zeros((), x.dtype)), tall))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -39,18 +45,20 @@ def _loop(fn: Slab, height: int, shared: Any, kept: Array, tall: Any) -> tuple[A
     height = length if at_most(length, height) else height
     step, count, zeros = _prepare(fn, height, shared, kept, tall)
 
-    def run(height: int, leave: int, state: Any) -> Any:
-        # Under `vmap` the batch goes on together. A step past one's last row adds nothing to it.
-        return lax.while_loop(
-            lambda state: any_in_batch(count - state[0] > leave),
-            lambda state: (state[0] + height, step(height, *state)),
-            state,
-        )
+    # Under `vmap` the batch goes on together, and a step from `length` on finds no rows.
+    rest = jnp.where(count % height <= tail, count % height, 0)
+    whole = count - rest
 
-    state = vary_alike((jnp.int32(0), zeros), count)[0]
-    if height > tail:
-        state = run(height, tail, state)
-    return run(min(tail, height), 0, state)[1]
+    def short_step() -> Any:
+        """It comes first, where it need not read and add the totals."""
+        return step(min(tail, height), jnp.where(rest > 0, whole, length), zeros())
+
+    def full_step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        first, so_far = state
+        return first + height, step(height, jnp.where(first < whole, first, length), so_far)
+
+    start = vary_alike(jnp.int32(0), only_if(rest > 0, short_step, zeros))
+    return lax.while_loop(lambda state: any_in_batch(state[0] < whole), full_step, start)[1]
 
 
 @_loop.defjvp
@@ -66,7 +74,7 @@ def _(fn: Slab, height: int, primals: Any, tangents: Any) -> Any:
             return lax.cond(any_in_batch(first < count), visit, lambda x: x, so_far), None
 
         steps = (kept.shape[1] + height - 1) // height
-        return lax.scan(maybe, zeros, lax.iota(jnp.int32, steps) * height)[0]
+        return lax.scan(maybe, zeros(), lax.iota(jnp.int32, steps) * height)[0]
 
     shared, kept, tall = primals
     height = kept.shape[1] if at_most(kept.shape[1], height) else height
@@ -74,7 +82,7 @@ def _(fn: Slab, height: int, primals: Any, tangents: Any) -> Any:
 
 
 def _prepare(fn: Slab, height: int, shared: Any, kept: Array, tall: Any) -> tuple[Any, Array, Any]:
-    """`step(height, first, so_far)`, the most rows that any group keeps, and the zeros to add to."""
+    """`step(height, first, so_far)`, the most rows that a group keeps, and `zeros()` to add to."""
     groups, length = kept.shape
     places = jnp.cumsum(kept, 1, jnp.int32)
 
@@ -101,11 +109,13 @@ def _prepare(fn: Slab, height: int, shared: Any, kept: Array, tall: Any) -> tupl
         return jax.tree.map(jnp.add, so_far[0], total), written
 
     total, new = jax.eval_shape(visit, order[:, :height])
-    zeros = (
-        jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), total),
-        jax.tree.map(lambda x: jnp.zeros((groups, length, *x.shape[2:]), x.dtype), new),
-    )
-    return step, places[:, -1].max(), vary_alike(zeros, kept)[0]
+
+    def zeros() -> tuple[Any, Any]:
+        totals = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), total)
+        rows = jax.tree.map(lambda x: jnp.zeros((groups, length, *x.shape[2:]), x.dtype), new)
+        return vary_alike((totals, rows), kept)[0]
+
+    return step, places[:, -1].max(), zeros
 
 
 def _groups(rows: int, arrays: Any) -> int:
@@ -113,10 +123,6 @@ def _groups(rows: int, arrays: Any) -> int:
     meshes = [jax.typeof(each).sharding.mesh for each in jax.tree.leaves(arrays)]
     devices = max(math.prod(mesh.shape[axis] for axis in mesh.auto_axes) for mesh in meshes)
     return 1 if is_symbolic(rows) else math.gcd(rows, devices)
-
-
-def _zeroed(tall: Any, kept: Array) -> Any:
-    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(kept, range(1, x.ndim)), x, 0), tall)
 
 
 def _split(x: Array, groups: int) -> Array:

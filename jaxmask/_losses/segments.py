@@ -1,5 +1,6 @@
 """Pooling the averaged axes by an id, as for the documents that are packed into a row."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_int, check_broadcasts
+from jaxmask._core.derivatives import custom_vjp
 
 Axes = tuple[int, ...]
-# A scatter adds one entry at a time and drifts, so each run of entries gets bins of its own.
-_RUN = 256
-_DRIFTING_RUN = 1024
+# A scatter adds one entry at a time, and drifts. A bin usually takes so many, and at most so many.
+_RUN, _LONGEST_RUN = 256, 1024
 
 
 class Segments(NamedTuple):
@@ -25,7 +27,7 @@ class Segments(NamedTuple):
     number: int
 
     def sum(self, term: Array, axes: Axes) -> Array:
-        return self._each_mean(self._sum, axes, term)
+        return self._each_mean(functools.partial(_sum, self.number), axes, term)
 
     def max(self, term: Array, axes: Axes) -> Array:
         return self._each_mean(lambda ids, x: jax.ops.segment_max(x, ids, self.number), axes, term)
@@ -46,19 +48,40 @@ class Segments(NamedTuple):
             mapped = jax.vmap(mapped, axis - depth)
         return jnp.expand_dims(mapped(self.ids, jnp.broadcast_to(term, self.ids.shape)), axes)
 
-    def _sum(self, ids: Array, term: Array) -> Array:
-        run = max(_RUN, self.number)  # so the bins are no more than the entries
 
-        def add(term: Array) -> Array:
-            return jax.ops.segment_sum(term, ids, self.number, bucket_size=run)
+def _add(number: int, ids: Array, term: Array) -> Array:
+    """The sums of a vector by id, without the drift of adding one entry at a time."""
 
-        if run <= _DRIFTING_RUN:
-            return add(term)
-        # What is left after a rough mean is small, and so is its drift.
-        sizes = add(jnp.ones_like(term))
-        rough = lax.stop_gradient(add(term) / sizes.clip(1))
+    def add(term: Array, lanes: int) -> Array:
+        """Neighbours go to different bins, so they do not wait for each other either."""
+        bins = jnp.where(ids < 0, -1, ids * lanes + lax.iota(ids.dtype, ids.size) % lanes)
+        return jax.ops.segment_sum(term, bins, number * lanes).reshape(number, lanes).sum(1)
+
+    lanes = ids.size // max(_RUN, number) + 1  # so the bins are no more than the entries
+    if number <= _LONGEST_RUN:
+        return add(term, lanes)
+
+    def refined() -> Array:
+        """What is left after a rough mean is small, and so is its drift."""
+        rough = add(term, lanes) / sizes.clip(1)
         rough = jnp.where(jnp.isfinite(rough), rough, 0)
-        return rough * sizes + add(term - rough.at[ids].get(mode="clip"))
+        return rough * sizes + add(term - rough.at[ids].get(mode="clip"), lanes)
+
+    # Many segments are usually short ones.
+    total, sizes = add(term, 1), add(jnp.ones_like(ids), 1).astype(term.dtype)
+    return only_if(sizes.max() > _LONGEST_RUN, refined, lambda: total)
+
+
+def _forward(number: int, ids: Array, term: Array) -> tuple[Array, Array]:
+    return _sum(number, ids, term), ids
+
+
+def _backward(number: int, ids: Array, cotangent: Array) -> tuple[None, Array]:
+    """Autodiff would go back through every bin, and through the refinement."""
+    return None, jnp.where(ids < 0, 0, cotangent.at[ids].get(mode="clip"))
+
+
+_sum = custom_vjp(_forward, _backward, primal=_add, static=1)
 
 
 def as_segments(

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxmask._core.checks import as_float
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.dispatch import by_platform
+from jaxmask._ops.reduce import sums
 from jaxmask._ops.softmax import exp_of_nonpositive, log_weights, peak_and_total
 from jaxmask._ops.tuning import CPU
 
@@ -27,7 +28,7 @@ def surprisals(
 ) -> Surprisals:
     """With `p = softmax(cap * tanh(logits / cap))`. Whatever is `None` is left out.
 
-    `q` has the logits' rank and classes, and may broadcast along the tokens.
+    `q` has the logits' rank, and its axes of size 1 broadcast.
     """
     return _surprisals(logits, kept, labels, q, cap)
 
@@ -39,18 +40,22 @@ def _forward(
     # Spelt as in the backward pass, the exponentials are computed once when the two passes are
     # compiled together, in the buffer that becomes the gradient.
     is_shared = for_backward and logits.shape[-1] >= CPU.WIDE_SOFTMAX
-    peak, total = peak_and_total(scores, exp=exp_of_nonpositive if is_shared else jnp.exp)
+    exp, peak = exp_of_nonpositive if is_shared else jnp.exp, None
+    if cap is not None:  # so that a CPU writes only the tanh to memory
+        peak = lax.stop_gradient(cap * _tanh(logits, kept, cap).max(-1, keepdims=True))
+    peak, total = peak_and_total(scores, peak, exp=exp)
     total = jnp.where(kept, total[..., 0], 1)
     log_total, of_label, expected = jnp.log(total), None, None
     if labels is not None:
         at_label = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")
         at_label = _scores(at_label, kept, cap)
         of_label = log_total + jnp.where(kept, (peak - at_label)[..., 0], 0)
-    if q is not None:
-        # Each gap is weighted first, since a logit that is masked with the lowest float is common.
-        gaps = jnp.where(kept[..., None], peak - scores, 0)
-        expected = q.sum(-1) * log_total + share(q, gaps).sum(-1)
     normalizer = jnp.where(kept, peak[..., 0], 0) + log_total
+    if q is not None and cap is None:
+        expected = _mass(q, logits) * log_total + _weighted_gaps(q, peak - scores, kept)
+    elif q is not None:  # capped scores are finite, and have no offset to lose digits to
+        weighted = cap * (q * _tanh(logits, kept, cap)).sum(-1)
+        expected = _mass(q, logits) * normalizer - weighted
     return Surprisals(of_label, expected, normalizer), (logits, kept, labels, q, cap, peak, total)
 
 
@@ -59,14 +64,14 @@ def _backward(saved: Any, cotangents: Surprisals) -> tuple[Any, ...]:
     scores, keep = _scores(logits, kept, cap), kept[..., None]
     of_label, expected, mass = jax.tree.map(lambda x: jnp.where(kept, x, 0)[..., None], cotangents)
     mass += 0 if labels is None else of_label
-    mass += 0 if q is None else expected * q.sum(-1, keepdims=True)
+    mass += 0 if q is None else expected * _mass(q, logits)[..., None]
     weights = exp_of_nonpositive(log_weights(scores, peak))
     grad_scores = jnp.where(keep, weights * jnp.where(keep, mass / total[..., None], 0), 0)
     grad_q = grad_cap = None
     if q is not None:
         grad_scores -= expected * q
         surprisal = _finite(jnp.where(keep, peak - scores, 0)) + jnp.log(total)[..., None]
-        shared = tuple(axis for axis in range(kept.ndim) if q.shape[axis] != kept.shape[axis])
+        shared = tuple(axis for axis in range(q.ndim) if q.shape[axis] != logits.shape[axis])
         grad_q = (expected * surprisal).sum(shared, keepdims=True)
     if labels is not None:
         grad_scores = _subtract_at(grad_scores, labels, of_label, logits.dtype)
@@ -93,8 +98,24 @@ def _uncapped(logits: Array, kept: Array, cap: Array | None) -> Array:
 
 
 def _scores(logits: Array, kept: Array, cap: Array | None) -> Array:
-    uncapped = _uncapped(logits, kept, cap)
-    return uncapped if cap is None else cap * jnp.tanh(uncapped / cap)
+    return _uncapped(logits, kept, cap) if cap is None else cap * _tanh(logits, kept, cap)
+
+
+def _tanh(logits: Array, kept: Array, cap: Array) -> Array:
+    return jnp.tanh(_uncapped(logits, kept, cap) / cap)
+
+
+def _mass(q: Array, logits: Array) -> Array:
+    return q.sum(-1) * (logits.shape[-1] // q.shape[-1])
+
+
+def _weighted_gaps(q: Array, gaps: Array, kept: Array) -> Array:
+    """Each is weighted before the sum, since a logit masked with the lowest float is common."""
+    if q.shape[-1] == 1:  # no class has a weight of 0, and the guards would cost a pass
+        terms = q * gaps
+    else:
+        terms = share(q, jnp.where(kept[..., None], gaps, 0))
+    return jnp.where(kept, sums([terms], (kept.ndim,), costly=True)[0][..., 0], 0)
 
 
 def _subtract_at(x: Array, labels: Array, amounts: Array, dtype: DTypeLike) -> Array:

@@ -17,7 +17,7 @@ from jaxmask._core.checks import (
     check_broadcasts,
 )
 from jaxmask._core.entry import from_host, jitted, labels_from_host, mask_from_host
-from jaxmask._core.precision import nan_unless
+from jaxmask._core.precision import divide, nan_unless
 from jaxmask._core.sharding import AxisName
 from jaxmask._losses.averaging import (
     AveragingOptions,
@@ -96,7 +96,7 @@ class Tokens(NamedTuple):
         if self.weights is not None:
             weights, unit = self.reduction.in_own_unit(self.weights)
         (count,) = self.reduction.finish(self.reduction.sums([weights * self.counts.astype(dtype)]))
-        shares = weights * jnp.where(count == 0, 0, 1 / jnp.where(count == 0, 1, count))
+        shares = jnp.where(count == 0, 0, divide(weights, jnp.where(count == 0, 1, count)))
         return nan_unless(self.valid, shares), count * unit
 
 

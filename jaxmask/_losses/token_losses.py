@@ -28,7 +28,7 @@ def token_losses(logits: Array, labels: Array, kept: Array, formula: Formula) ->
     smoothing, class_weights, z_loss, cap = formula
     classes, weight, even = logits.shape[-1], formula.weight_of(labels), None
     if smoothing is not None:
-        even = jnp.ones(classes, smoothing.dtype) if class_weights is None else class_weights
+        even = jnp.ones(1, smoothing.dtype) if class_weights is None else class_weights
         even = jnp.expand_dims(even / classes, range(labels.ndim))
     losses, spread, normalizer = surprisals(logits, kept, labels=labels, q=even, cap=cap)
     if smoothing is not None:

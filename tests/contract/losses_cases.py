@@ -10,6 +10,7 @@ labels = np.array([2, 0, 1, 2, 4, 0, 2, 1, 0, 2, 0, 4])
 x = rng.normal(size=(12, 5))
 masked = {"hidden": ~kept[:, None], "axis_name": True}
 labelled = {"data": {"labels": labels, "where": kept}, **masked}
+segments = (np.arange(12) + 1) % 4 - 1
 table = rng.normal(size=(5, 3))
 options = rng.uniform(0.5, 2, 12), 0.1, rng.uniform(0.5, 2, 5), 0.05, 3.0
 
@@ -24,6 +25,11 @@ def with_options(loss):
     return lambda *floats, **rest: loss(
         *floats[:-5], **dict(zip(names, floats[-5:], strict=True)), **rest
     )
+
+
+def of_probabilities(logits, labels, **rest):
+    labels = labels.astype(np.float32) if labels.dtype == np.int32 else labels
+    return jm.cross_entropy(logits, labels, num_segments=3, **rest)
 
 
 def linear_cross_entropy(hidden, table, bias, **rest):
@@ -53,9 +59,9 @@ CASES = [
     ),
     Case(
         "cross_entropy of probabilities",
-        with_options(jm.cross_entropy),
+        with_options(of_probabilities),
         (x, rng.dirichlet(np.ones(5), 12), *options),
-        {"where": kept},
+        {"where": kept, "segments": segments},
         any_batch=True,
         **masked,
     ),
@@ -71,7 +77,7 @@ CASES = [
         "linear_cross_entropy per segment",
         per_segment,
         (x[:, :3], table),
-        labelled["data"] | {"segments": (np.arange(12) + 1) % 4 - 1},
+        labelled["data"] | {"segments": segments},
         any_batch=True,
         follows_matmul=True,
         **masked,

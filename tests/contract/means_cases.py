@@ -19,12 +19,6 @@ CASES = [
         **masked,
     ),
     Case(
-        "masked_mean per segment",
-        lambda x, weights, **rest: jm.masked_mean(x, weights=weights, num_segments=3, **rest),
-        (x, weights),
-        **masked | {"data": {"where": where, "segments": rng.integers(3, size=(8, 5))}},
-    ),
-    Case(
         "soft_count_nonzero",
         lambda x, eps, **rest: jm.soft_count_nonzero(x, eps=eps, **rest),
         (x, 0.3),

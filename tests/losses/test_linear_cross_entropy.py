@@ -94,12 +94,16 @@ def test_a_tied_table_and_two_axes_of_tokens():
 
 @pytest.mark.parametrize(("loss", "forward"), [(mean, 1), (by_segment, 2)])
 def test_only_the_gradients_that_are_asked_for_take_a_matmul(loss, forward):
-    def matmuls(argnums):
-        text = jax.jit(jax.value_and_grad(loss, argnums)).lower(*head()).as_text()
+    def matmuls(argnums, wrap=jnp.asarray):
+        def wrapped(hidden, table, *rest):
+            return loss(hidden, wrap(table), *rest)
+
+        text = jax.jit(jax.value_and_grad(wrapped, argnums)).lower(*head()).as_text()
         return len(re.findall(r"dot_general.*2100x6", text))
 
-    # Each is in two loops.
-    assert [matmuls(0), matmuls((0, 1))] == [2 * (forward + 1), 2 * (forward + 2)]
+    # Each is in a full step and a short one.
+    assert matmuls((0, 1)) == 2 * (forward + 2)
+    assert matmuls(0) == matmuls((0, 1), jax.lax.stop_gradient) == 2 * (forward + 1)
 
 
 def test_matmuls_take_the_precision_around_the_call():
@@ -169,7 +173,7 @@ def test_memory_at_the_size_of_gpt2(tokens):
 
 def test_under_vmap_each_problem_has_its_own_mask():
     hidden, table, bias, _ = head()
-    labels = np.stack([head(kept=kept)[3] for kept in (0, 600, 50)])
+    labels = np.stack([head(kept=kept)[3] for kept in (0, 600, 50, 300)])
     result = jax.vmap(step, (None, None, None, 0))(hidden, table, bias, labels)
     each = [head_mean(hidden, table, bias, one) for one in labels]
     assert_close(result, jax.tree.map(lambda *leaves: np.stack(leaves), *each))

@@ -42,7 +42,7 @@ def head_mean(hidden, table, bias, labels, **options):
 
 
 def head(dtype=np.float32, kept=330, seed=0):
-    """A head large enough that a CPU takes it in steps of 256 tokens, and a last one of 96."""
+    """A head large enough that a CPU takes it in steps of 256 tokens, and a short one of 96."""
     rng = np.random.default_rng(seed)
     floats = (rng.normal(size=shape).astype(dtype) for shape in ((600, 6), (2100, 6), 2100))
     return *floats, np.where(rng.permutation(600) < kept, rng.integers(2100, size=600), -100)

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxmask._core.branching import only_if
 from jaxmask._core.dispatch import at_most, is_symbolic
+from jaxmask._core.precision import all_finite
 from jaxmask._core.sharding import vary_alike
 from jaxmask._core.trees import is_float
 from jaxmask._ops.reduce import reference
@@ -50,7 +51,7 @@ def suits_shrunk_sum(total: Array, terms: Callable[[], Array], axes: Axes) -> bo
 def shrunk_sum(total: Array, terms: Callable[[], Array], axes: Axes) -> Array:
     """An accelerator adds this to the first pass for nothing. Here it would be a second one."""
     again = functools.partial(reference.shrunk_sum, total, terms, axes)
-    return only_if(~jnp.isfinite(total).all(), again, lambda: total * reference.SHRINK)
+    return only_if(~all_finite(total), again, lambda: total * reference.SHRINK)
 
 
 def lowest(arrays: Arrays, axes: Axes, *, break_ties: bool) -> Arrays:

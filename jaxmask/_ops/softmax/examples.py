@@ -11,7 +11,7 @@ def _mean(scores: Array, values: Array) -> Array:
 
 
 def _log_sum_exp(scores: Array) -> Array:
-    peak, total = rule.peak_and_total(scores, exp=jnp.exp)
+    peak, total = rule.peak_and_total(scores, None, exp=jnp.exp)
     return peak + jnp.log(total)
 
 

@@ -65,11 +65,15 @@ def softmax(
     return Softmax(peak, total, is_empty, tuple(moment / total for moment in moments))
 
 
-def _two_passes(scores: Array, exp: Callable[[Array], Array]) -> tuple[Array, Array]:
-    return softmax(scores, (scores.ndim - 1,), exp=exp)[:2]
+def _two_passes(
+    scores: Array, peak: Array | None, exp: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    return softmax(scores, (scores.ndim - 1,), peak=peak, exp=exp)[:2]
 
 
-def _one_pass(scores: Array, exp: Callable[[Array], Array]) -> tuple[Array, Array]:
+def _one_pass(
+    scores: Array, peak: Array | None, exp: Callable[[Array], Array]
+) -> tuple[Array, Array]:
     return _online(scores)
 
 
@@ -87,12 +91,12 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     return (peak, total), (jnp.zeros_like(peak), moved)
 
 
-# The `peak` and `total` of the softmax over the last axis.
+# The `peak` and `total` of the softmax over the last axis. A second pass can use a known peak.
 peak_and_total = Operation(
     "peak_and_total",
     _two_passes,
     online=Implementation(
-        _one_pass, "cuda", lambda x, exp: x.shape[-1] >= Accelerator.LONG_SOFTMAX
+        _one_pass, "cuda", lambda x, peak, exp: x.shape[-1] >= Accelerator.LONG_SOFTMAX
     ),
 )
 
