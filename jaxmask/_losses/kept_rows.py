@@ -27,7 +27,7 @@ def over_kept(fn: Slab, height: int, shared: Any, kept: Array, tall: Any) -> tup
     """
     if at_most(kept.shape[0], int(height * _TAIL)):
         return all_at_once(fn, shared, kept, tall)
-    # Rows move only within a group, and each group lies on one device however they are sharded.
+    # Rows move only within a group, and no sharding of the rows cuts through one.
     groups = _groups(kept.shape[0], (shared, kept, tall))
     grouped = jax.tree.map(lambda x: _split(x, groups), (kept, tall))
     total, rows = _loop(fn, height, *vary_alike(shared, *grouped))

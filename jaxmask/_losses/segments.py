@@ -13,8 +13,10 @@ from jaxmask._core.checks import ArrayLike, as_int, check_broadcasts
 from jaxmask._core.derivatives import custom_vjp
 
 Axes = tuple[int, ...]
-# A scatter adds one entry at a time, and drifts. A bin usually takes so many, and at most so many.
-_RUN, _LONGEST_RUN = 256, 1024
+# A scatter adds one entry at a time, and drifts, so each bin takes about this many.
+_RUN = 256
+# Above this many, the drift has to be taken out.
+_LONGEST_RUN = 1024
 
 
 class Segments(NamedTuple):

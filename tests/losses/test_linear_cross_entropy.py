@@ -227,3 +227,23 @@ def test_in_shard_map_each_device_takes_as_many_steps_as_it_needs():
         out_specs=P(),
     )
     assert_close(differentiated(mapped)(*poisoned(*batch)), head_mean(*batch))
+
+
+@pytest.mark.slow
+def test_it_exports_for_any_batch_and_platform():
+    hidden, table, bias, labels = head()
+    batch = hidden.reshape(3, 200, 6), table, bias, labels.reshape(3, 200).astype(np.int32)
+    types = jax.export.symbolic_args_specs(batch, ("b, _, _", None, None, "b, _"))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(*types)
+    assert_close(exported.call(*batch), head_mean(*batch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [mean, by_segment])
+def test_checkpoint_inside_scan(loss):
+    def twice(*batch):
+        add = jax.checkpoint(lambda total, _: (total + loss(*batch) / 2, None))
+        return jax.lax.scan(add, 0.0, length=2)[0]
+
+    assert_close(differentiated(twice)(*head()), differentiated(loss)(*head()))
