@@ -101,7 +101,7 @@ def _scores(logits: Array, kept: Array, cap: Array | None) -> Array:
     return _uncapped(logits, kept, cap) if cap is None else cap * _tanh(logits, kept, cap)
 
 
-def _tanh(logits: Array, kept: Array, cap: Array) -> Array:
+def _tanh(logits: Array, kept: Array, cap: Any) -> Array:
     return jnp.tanh(_uncapped(logits, kept, cap) / cap)
 
 
@@ -111,10 +111,8 @@ def _mass(q: Array, logits: Array) -> Array:
 
 def _weighted_gaps(q: Array, gaps: Array, kept: Array) -> Array:
     """Each is weighted before the sum, since a logit masked with the lowest float is common."""
-    if q.shape[-1] == 1:  # no class has a weight of 0, and the guards would cost a pass
-        terms = q * gaps
-    else:
-        terms = share(q, jnp.where(kept[..., None], gaps, 0))
+    is_even = q.shape[-1] == 1  # then no class has a weight of 0, and the guards would cost a pass
+    terms = q * gaps if is_even else share(q, jnp.where(kept[..., None], gaps, 0))
     return jnp.where(kept, sums([terms], (kept.ndim,), costly=True)[0][..., 0], 0)
 
 

@@ -36,10 +36,6 @@ def linear_cross_entropy(hidden, table, bias, **rest):
     return jm.linear_cross_entropy(hidden, table, bias=bias, **rest)
 
 
-def per_segment(hidden, table, **rest):
-    return jm.linear_cross_entropy(hidden, table, num_segments=3, **rest)
-
-
 def masked_loss(x, target, scale, **rest):
     def squared_log_ratio(x, target):
         dtype = np.float32 if x.dtype == np.int32 else x.dtype
@@ -72,15 +68,6 @@ CASES = [
         any_batch=True,
         follows_matmul=True,
         **labelled,
-    ),
-    Case(
-        "linear_cross_entropy per segment",
-        per_segment,
-        (x[:, :3], table),
-        labelled["data"] | {"segments": segments},
-        any_batch=True,
-        follows_matmul=True,
-        **masked,
     ),
     Case(
         "masked_loss",

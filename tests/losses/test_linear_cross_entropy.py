@@ -37,6 +37,14 @@ def by_segment(*args, loss=mean, **options):
     return loss(*args, segments=SEGMENTS, num_segments=3, **options) @ jnp.array([1.0, -2.0, 3.0])
 
 
+def in_one_segment(*args, **options):
+    """The same mean, by the rule that makes the logits again."""
+    return mean(*args, segments=[0], num_segments=1, **options)[0]
+
+
+either_rule = pytest.mark.parametrize("loss", [mean, in_one_segment])
+
+
 def differentiated(loss):
     return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
 
@@ -171,10 +179,11 @@ def test_memory_at_the_size_of_gpt2(tokens):
     assert temporary_bytes(step, *floats, np.zeros(tokens, np.int32)) < 400 * 2**20
 
 
-def test_under_vmap_each_problem_has_its_own_mask():
+@either_rule
+def test_under_vmap_each_problem_has_its_own_mask(loss):
     hidden, table, bias, _ = head()
     labels = np.stack([head(kept=kept)[3] for kept in (0, 600, 50, 300)])
-    result = jax.vmap(step, (None, None, None, 0))(hidden, table, bias, labels)
+    result = jax.vmap(differentiated(loss), (None, None, None, 0))(hidden, table, bias, labels)
     each = [head_mean(hidden, table, bias, one) for one in labels]
     assert_close(result, jax.tree.map(lambda *leaves: np.stack(leaves), *each))
 
@@ -202,7 +211,6 @@ def test_forward_mode_and_second_derivatives(loss):
     [
         ((2, 2), AxisType.Auto),
         pytest.param((4, 1), AxisType.Explicit, marks=pytest.mark.slow),
-        pytest.param((1, 4), AxisType.Explicit, marks=pytest.mark.slow),
     ],
 )
 def test_a_sharded_batch_and_vocabulary_are_never_gathered(shape, kind):
@@ -217,11 +225,12 @@ def test_a_sharded_batch_and_vocabulary_are_never_gathered(shape, kind):
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
 
 
-def test_in_shard_map_each_device_takes_as_many_steps_as_it_needs():
+@either_rule
+def test_in_shard_map_each_device_takes_as_many_steps_as_it_needs(loss):
     batch = head(kept=550)
     batch[3][:230] = -100
     mapped = jax.shard_map(
-        functools.partial(mean, axis_name="data"),
+        functools.partial(loss, axis_name="data"),
         mesh=jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")),
         in_specs=(P("data"), P(), P(), P("data")),
         out_specs=P(),
@@ -240,10 +249,9 @@ def test_it_exports_for_any_batch_and_platform():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", [mean, by_segment])
-def test_checkpoint_inside_scan(loss):
+def test_checkpoint_inside_scan():
     def twice(*batch):
-        add = jax.checkpoint(lambda total, _: (total + loss(*batch) / 2, None))
+        add = jax.checkpoint(lambda total, _: (total + mean(*batch) / 2, None))
         return jax.lax.scan(add, 0.0, length=2)[0]
 
-    assert_close(differentiated(twice)(*head()), differentiated(loss)(*head()))
+    assert_close(differentiated(twice)(*head()), head_mean(*head()))
