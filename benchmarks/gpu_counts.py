@@ -24,6 +24,11 @@ def labelled(*shape, dtype=jnp.float32):
     return floats(*shape, dtype=dtype), jax.ShapeDtypeStruct(shape[:1], jnp.int32)
 
 
+def head(tokens, features, classes):
+    hidden, labels = labelled(tokens, features)
+    return hidden, floats(classes, features), labels
+
+
 def gradients(ours, plain, *args, argnums=0):
     return jax.value_and_grad(ours, argnums), jax.value_and_grad(plain, argnums), args, args
 
@@ -64,6 +69,9 @@ def rows():
         "`nonzero_mean`, 2^27": gradients(jm.nonzero_mean, means.plain, floats(2**27)),
         "`cross_entropy`, 8192 × 131,072, bfloat16": gradients(
             jm.cross_entropy, plain_cross_entropy, *labelled(8192, 2**17, dtype=jnp.bfloat16)
+        ),
+        "`linear_cross_entropy`, 4096 × 768 × 50,257": gradients(
+            jm.linear_cross_entropy, losses.plain_head, *head(4096, 768, 50_257), argnums=(0, 1)
         ),
         "`triplet_loss`, 1024 × 128": gradients(
             jm.triplet_loss, losses.plain_triplet, *labelled(1024, 128)

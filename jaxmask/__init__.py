@@ -14,7 +14,7 @@ from jaxmask._losses.accumulation import accumulate
 from jaxmask._losses.contrastive import contrastive_loss
 from jaxmask._losses.masking import masked_loss
 from jaxmask._losses.means import masked_mean, nonzero_mean, soft_count_nonzero, soft_nonzero_mean
-from jaxmask._losses.tokens import cross_entropy
+from jaxmask._losses.tokens import cross_entropy, linear_cross_entropy
 from jaxmask._losses.triplets import count_triplets, triplet_loss
 from jaxmask._ops.distances import Metric
 from jaxmask._softarg.soft_argmin import soft_argmax, soft_argmin
@@ -43,6 +43,7 @@ __all__ = [
     "dpp_diversity",
     "expected_distortion",
     "is_sparse",
+    "linear_cross_entropy",
     "log_dpp_diversity",
     "masked_loss",
     "masked_mean",

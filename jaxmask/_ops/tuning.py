@@ -21,6 +21,17 @@ class ProductCosts(NamedTuple):
     line: RouteCost
 
 
+class HeadSlabs(NamedTuple):
+    """A step of `linear_cross_entropy` takes a token per feature, within these limits.
+
+    Its logits are then as large as the table. It takes more tokens if `logits` allows that.
+    """
+
+    fewest_tokens: int
+    most_tokens: int
+    logits: int
+
+
 class CPU:
     """Each is the fastest power of two in the wide sweep, on two Zen 5 cores, unless it says."""
 
@@ -41,6 +52,8 @@ class CPU:
     WIDE_POINT = 32
     # Rows of fewer classes vectorise too poorly to be worth writing their exponentials out.
     WIDE_SOFTMAX = 32
+    # Each step reads the table and rewrites its gradient, which so many tokens outweigh.
+    HEAD = HeadSlabs(fewest_tokens=256, most_tokens=512, logits=2**18)
     # A slab of this many entries stays in cache from its scaling to its matmul.
     GRAM_SLAB = 2**18
     # A slab of this many distances and their counts stays in cache from pass to pass.
@@ -73,6 +86,10 @@ class Accelerator:
 
     # `lax.top_k` also needs its axis last, and gathers a sharded batch.
     FEW_BEST = 8
+    # A shorter row is still in cache when a second pass reads it.
+    LONG_SOFTMAX = 2**13
+    # Few large steps, since each waits for the host.
+    HEAD = HeadSlabs(fewest_tokens=512, most_tokens=4096, logits=2**25)
     # A few large batched products.
     PRODUCT = ProductCosts(
         step_bytes=2**28,

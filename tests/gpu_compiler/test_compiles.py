@@ -7,7 +7,7 @@ import pytest
 import jaxmask as jm
 from benchmarks import hlo
 from benchmarks.gpu_compiler import compile_for
-from benchmarks.gpu_counts import floats, labelled
+from benchmarks.gpu_counts import floats, head, labelled
 from tests.contract.cases import every_case
 from tests.devices.test_lowering import PROGRAMS
 
@@ -44,6 +44,11 @@ BOUNDS = {
         jax.value_and_grad(jm.cross_entropy),
         labelled(1024, 2**15, dtype=jnp.bfloat16),
         2**18,
+    ),
+    "linear_cross_entropy": (
+        jax.value_and_grad(jm.linear_cross_entropy, (0, 1)),
+        head(4096, 768, 50_257),
+        100 * 2**20,
     ),
     "triplet_loss": (jax.value_and_grad(jm.triplet_loss), labelled(8192, 128), 8 * 8192**2),
     "contrastive_loss": (jax.value_and_grad(jm.contrastive_loss), labelled(8192, 128), 8 * 8192**2),
