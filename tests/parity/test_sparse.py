@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import jaxmask as jm
 from tests.helpers import assert_close
@@ -85,3 +86,14 @@ def test_product_and_layout_agree_with_torch_bsr(dtype):
     assert_close(w.blocks, bsr.values().numpy(), 0)
     product = jm.sparse_matmul(w, torch.tensor(x), precision="highest")
     assert_close(product, (bsr @ torch.tensor(x)).numpy(), tolerance(dtype))
+
+
+def test_one_budget_keeps_what_global_unstructured_does():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(6, 5), torch.nn.Linear(5, 4)]
+    params = [layer.weight.detach().numpy().copy() for layer in layers]
+    prune.global_unstructured(
+        [(layer, "weight") for layer in layers], prune.L1Unstructured, amount=0.5
+    )
+    for w, layer in zip(jm.prune_model(params, 1, 0.5, which=True), layers, strict=True):
+        np.testing.assert_array_equal(w.todense(), layer.weight.detach())
