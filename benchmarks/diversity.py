@@ -1,11 +1,12 @@
-"""The diversity metrics, beside plain JAX, PyTorch, vendi-score and pyversity."""
+"""The diversity metrics, beside plain JAX, PyTorch, vendi-score, pyversity and DPPy."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 import jaxmask as jm
 from benchmarks.harness import (
@@ -197,11 +198,18 @@ def coding(n, d):
     return {OURS: jitted_grad(jm.coding_rate, x), "plain JAX": jitted_grad(plain, x)}
 
 
-def mapped_dpp(*shape):
-    x = points(*shape)
+def plain_direct_dpp(x):
+    """For few features, where some pair is always too close for the Gram formula."""
+    identity = jnp.eye(len(x))
+    distances = jnp.sqrt(jnp.square(x[:, None] - x[None]).sum(-1) + identity) - identity
+    return log_det_by_cholesky(1 / (1 + distances))
+
+
+def mapped_dpp(count, n, d, plain=plain_dpp):
+    x = points(count, n, d)
     return {
         OURS: jitted(jax.vmap(jax.value_and_grad(jm.log_dpp_diversity)), x),
-        "plain JAX": jitted(jax.vmap(jax.value_and_grad(plain_dpp)), x),
+        "plain JAX": jitted(jax.vmap(jax.value_and_grad(plain)), x),
     }
 
 
@@ -223,11 +231,135 @@ def called_dpp(n, d):
     return {OURS: eager(jm.log_dpp_diversity, x), "plain JAX": eager(plain_dpp, x)}
 
 
-def row(name, build, *args, wide=False, **options):
-    return Workload(name, functools.partial(build, *args, **options), wide=wide)
+def log_elementary(values, k):
+    """Row `i` has the log elementary symmetric polynomials of the first `i + 1` values."""
+
+    def add(row, value):
+        row = row.at[1:].set(jnp.logaddexp(row[1:], value + row[:-1]))
+        return row, row
+
+    # Finite, so that the gradient is.
+    return jax.lax.scan(add, jnp.full(k + 1, -1e30).at[0].set(0), jnp.log(values))[1]
+
+
+def plain_draws(key, x, k, count):
+    """The spectral algorithm in the dual, with the chain rule over all the samples."""
+    x = x / jnp.linalg.norm(x, axis=1, keepdims=True)
+    values, vectors = jnp.linalg.eigh(highest(x.T, x))
+    table = log_elementary(values, k)
+    without = jnp.concatenate([jnp.full((1, k + 1), -jnp.inf).at[0, 0].set(0), table[:-1]])
+
+    def decide(wanted, row):
+        skipped, total, uniform = row
+        taken = (wanted > 0) & (jnp.log(uniform) >= skipped[wanted] - total[wanted])
+        return wanted - taken, taken
+
+    def one(uniforms):
+        _, taken = jax.lax.scan(decide, k, (without, table, uniforms[k:]), reverse=True)
+        rows = highest(x, (vectors / jnp.sqrt(values))[:, jnp.nonzero(taken, size=k)[0]])
+
+        def pick(state, step):
+            basis, left = state
+            running = jnp.cumsum(jnp.maximum(left, 0))
+            index = (running < uniforms[step] * running[-1]).sum()
+            new = rows[index] - highest(highest(basis, rows[index]), basis)
+            new /= jnp.linalg.norm(new)
+            return (
+                basis.at[step].set(new),
+                (left - highest(rows, new) ** 2).at[index].set(0),
+            ), index
+
+        return jax.lax.scan(pick, (jnp.zeros((k, k)), (rows * rows).sum(1)), jnp.arange(k))[1]
+
+    return jax.vmap(one)(jax.random.uniform(key, (count, k + len(values))))
+
+
+def draws(n, d, k, count, with_dppy=True):
+    x, key = points(n, d), jax.random.key(0)
+
+    def ours(key, x):
+        return jm.sample_dpp(key, x, k, shape=count, kernel=jm.CosineKernel())[0]
+
+    def theirs():
+        from dppy.finite_dpps import FiniteDPP
+
+        units = x.astype(float) / np.linalg.norm(x, axis=1, keepdims=True)
+        with contextlib.redirect_stdout(None):  # it says that it has taken the dual
+            process = FiniteDPP("likelihood", L_gram_factor=units.T)
+        return np.array([process.sample_exact_k_dpp(k) for _ in range(count)])
+
+    contenders = {
+        OURS: jitted(ours, key, x),
+        "plain JAX": jitted(functools.partial(plain_draws, k=k, count=count), key, x),
+    }
+    return contenders | ({"DPPy": on_host(theirs)} if with_dppy else {})
+
+
+def distinct_picks(picks):
+    """Draws differ by chance. The tests compare their distributions."""
+    return (np.diff(np.sort(picks), prepend=-1) > 0).sum(-1)
+
+
+def likelihood(n, d, size, count, k=None):
+    """Subsets of one size, which the peer is told and so can gather."""
+    x, rng = points(n, d), np.random.default_rng(0)
+    indices = np.stack([rng.choice(n, size, replace=False) for _ in range(count)])
+
+    def plain(x, indices):
+        matrix = 1 / (1 + plain_distances(x))
+        volumes = jax.vmap(lambda rows: log_det_by_cholesky(matrix[rows[:, None], rows]))(indices)
+        if k is None:
+            return volumes.mean() - log_det_by_cholesky(matrix + jnp.eye(n))
+        return volumes.mean() - log_elementary(jnp.linalg.eigvalsh(matrix), k)[-1, -1]
+
+    subsets = (indices[..., None] == np.arange(n)).any(1)
+    return {
+        OURS: jitted_grad(lambda x, subsets: jm.dpp_log_prob(x, subsets, k=k).mean(), x, subsets),
+        "plain JAX": jitted_grad(plain, x, indices),
+    }
+
+
+def marginals(n, d, cosine):
+    def plain(x):
+        if not cosine:
+            lower = jnp.linalg.cholesky(1 / (1 + plain_distances(x)) + jnp.eye(n))
+            return 1 - jnp.square(solve_triangular(lower, jnp.eye(n), lower=True)).sum(0)
+        x = x / jnp.linalg.norm(x, axis=1, keepdims=True)
+        return jnp.sum(x * highest(x, jnp.linalg.inv(highest(x.T, x) + jnp.eye(d))), 1)
+
+    x, kernel = points(n, d), jm.CosineKernel() if cosine else jm.InverseKernel()
+    ours = functools.partial(jm.dpp_marginals, kernel=kernel)
+    return {OURS: jitted(ours, x), "plain JAX": jitted(plain, x)}
+
+
+def corpus(batches, n, d):
+    """The peer sums in float32, and drifts."""
+
+    def ours(x):
+        def add(total, batch):
+            return total + jm.GramSum.of(batch, normalize=True), None
+
+        return jm.vendi_score(jax.lax.scan(add, jm.GramSum.of(x[0, :0], normalize=True), x)[0])
+
+    def plain(x):
+        def add(total, batch):
+            batch = batch / jnp.linalg.norm(batch, axis=1, keepdims=True)
+            return total + highest(batch.T, batch), None
+
+        shares = jnp.linalg.eigvalsh(jax.lax.scan(add, jnp.zeros((d, d)), x)[0] / (batches * n))
+        return jnp.exp(-(shares * jnp.log(shares)).sum())
+
+    x = points(batches, n, d)
+    return {OURS: jitted(ours, x), "plain JAX": jitted(plain, x)}
+
+
+def row(name, build, *args, wide=False, compared=np.asarray, **options):
+    build = functools.partial(build, *args, **options)
+    return Workload(name, build, wide=wide, compared=compared)
 
 
 wide = functools.partial(row, wide=True)
+random = functools.partial(row, compared=distinct_picks)
 LARGE = 1024 if jax.default_backend() == "cpu" else 8192
 WORKLOADS = [
     row(f"`log_dpp_diversity`, {LARGE} × 128", dpp, LARGE, 128),
@@ -238,6 +370,10 @@ WORKLOADS = [
     row("`log_dpp_diversity`, 1024 × 128, Manhattan", dpp, 1024, 128, metric="manhattan"),
     row("`dpp_diversity`, 10 × 100", dpp, 10, 100, log=False),
     row("`dpp_diversity`, 10 × 100, 100 steps of ascent in one loop", ascent, 10, 100, 100),
+    row("`log_dpp_diversity`, 10 × 100", dpp, 10, 100),
+    row("`log_dpp_diversity`, `vmap` over 1024 × 5 × 12", mapped_dpp, 1024, 5, 12),
+    random("`sample_dpp`, 100 draws of 20 in 1000 × 64, cosine", draws, 1000, 64, 20, 100),
+    random("`sample_dpp`, one draw of 32 in 20,000 × 64, cosine", draws, 20_000, 64, 32, 1),
     row("`vendi_score`, 100,000 × 128", vendi_gradient, 100_000, 128),
     row("`vendi_score`, 100,000 × 128, value only", vendi_value, 100_000, 128),
     row("`select_diverse`, 100 of 100,000 × 128, cosine", selection, 100_000, 128, 100, True, True),
@@ -249,7 +385,15 @@ WORKLOADS = [
     wide("`log_dpp_diversity`, 700 × 100, float64", in_float64, dpp_in, 700, 100),
     wide("`log_dpp_diversity`, 700 × 100, a quarter masked", padded_dpp, 700, 100),
     wide("`log_dpp_diversity`, `vmap` over 64 × 16 × 32", mapped_dpp, 64, 16, 32),
+    wide("`log_dpp_diversity`, `vmap` over 1024 × 8 × 2", mapped_dpp, 1024, 8, 2, plain_direct_dpp),
+    wide("`log_dpp_diversity`, `vmap` over 256 × 8 × 768", mapped_dpp, 256, 8, 768),
     wide("`log_dpp_diversity`, 32 × 16, eager value", called_dpp, 32, 16),
+    random("`sample_dpp`, 10 draws of 16 in 10^6 × 32", draws, 10**6, 32, 16, 10, False, wide=True),
+    wide("`dpp_log_prob`, 100 subsets of 20 in 500 × 64", likelihood, 500, 64, 20, 100),
+    wide("`dpp_log_prob`, the same with `k`", likelihood, 500, 64, 20, 100, 20),
+    wide("`dpp_marginals`, 1000 × 64, value only", marginals, 1000, 64, False),
+    wide("`dpp_marginals`, 100,000 × 128, cosine, value only", marginals, 100_000, 128, True),
+    wide("`GramSum`, 100 batches of 1000 × 128, value only", corpus, 100, 1000, 128),
     wide("`pairwise_distances`, 1000 × 100", distances, 1000, 100, "euclidean"),
     wide("`pairwise_distances`, 500 × 30, Manhattan", distances, 500, 30, "manhattan"),
     wide("`vendi_score`, 500 × 64", vendi_gradient, 500, 64, False),

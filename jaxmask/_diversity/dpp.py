@@ -8,10 +8,11 @@ from jax import Array
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.entry import jitted, mask_from_host
 from jaxmask._core.precision import nan_unless
-from jaxmask._diversity.determinant import Set, determinant_of
+from jaxmask._diversity.determinant import determinant_of
+from jaxmask._diversity.ensemble import Ensemble
 from jaxmask._diversity.kernels import InverseKernel, Kernel, with_device_leaves
-from jaxmask._diversity.samples import per_sample
-from jaxmask._diversity.sources import KernelLike, as_set, resolve
+from jaxmask._diversity.matrices import Set
+from jaxmask._diversity.sources import KernelLike, resolve
 
 
 def dpp_diversity(
@@ -20,6 +21,8 @@ def dpp_diversity(
     kernel: KernelLike = InverseKernel(),
     sample_axis: int | None = None,
     quality: ArrayLike | None = None,
+    log_quality: ArrayLike | None = None,
+    given: ArrayLike | None = None,
     where: ArrayLike | None = None,
     jitter: ArrayLike = 0.0,
 ) -> Array:
@@ -32,7 +35,8 @@ def dpp_diversity(
         >>> print(f"{jm.dpp_diversity([[0, 0], [1, 0], [0, 2]]):.5f}")
         0.64640
     """
-    return _dpp(*resolve(x, kernel, sample_axis, where), quality, where, jitter, False)
+    source = resolve(x, kernel, sample_axis, where, given)
+    return _dpp(*source, quality, log_quality, where, jitter, False)
 
 
 def log_dpp_diversity(
@@ -41,6 +45,8 @@ def log_dpp_diversity(
     kernel: KernelLike = InverseKernel(),
     sample_axis: int | None = None,
     quality: ArrayLike | None = None,
+    log_quality: ArrayLike | None = None,
+    given: ArrayLike | None = None,
     where: ArrayLike | None = None,
     jitter: ArrayLike = 0.0,
 ) -> Array:
@@ -56,6 +62,9 @@ def log_dpp_diversity(
         sample_axis: The axis that counts the samples. For a vector or a matrix it is 0 by default.
         quality: One factor per sample, by which a good sample adds more volume. A negative one
             gives NaN.
+        log_quality: Its log, instead: scores of any size.
+        given: Samples that are already chosen, laid out as `x` is, with quality 1. The result is
+            what `x` adds to their log determinant. They may repeat.
         where: True for the samples to keep, to pad sets to one size.
         jitter: Added to the diagonal, to match tools that do. It must not be negative.
 
@@ -66,7 +75,8 @@ def log_dpp_diversity(
     Reference:
         Kulesza and Taskar, "Determinantal Point Processes for Machine Learning", 2012.
     """
-    return _dpp(*resolve(x, kernel, sample_axis, where), quality, where, jitter, True)
+    source = resolve(x, kernel, sample_axis, where, given)
+    return _dpp(*source, quality, log_quality, where, jitter, True)
 
 
 @jitted("sample_axis", "log", kernel=with_device_leaves, where=mask_from_host)
@@ -74,15 +84,14 @@ def _dpp(
     x: ArrayLike,
     kernel: Kernel | None,
     sample_axis: int | None,
+    given: ArrayLike | None,
     quality: ArrayLike | None,
+    log_quality: ArrayLike | None,
     where: ArrayLike | None,
     jitter: ArrayLike,
     log: bool,
 ) -> Array:
-    x, kept, slack = as_set(x, kernel, sample_axis, where)
-    quality = per_sample("quality", quality, x, kept)
-    jitter = as_scalar("jitter", jitter, x.dtype)
-    jitter = nan_unless(jitter >= 0, jitter)
-    if not len(x):
-        return 0 * jitter if log else jnp.exp(0 * jitter)
-    return determinant_of(Set(x, kernel, quality, jitter, kept), log=log, slack=slack)
+    samples = Ensemble.of(x, kernel, sample_axis, given, quality, log_quality, where)
+    jitter = as_scalar("jitter", jitter, samples.dtype)
+    problem = Set(samples, nan_unless(jitter >= 0, jitter), jnp.zeros_like(jitter))
+    return determinant_of(problem, log=log)

@@ -6,8 +6,9 @@ passes over all the samples, which cost the time, come once per round and as mat
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -27,10 +28,12 @@ Similarity = Callable[[Array | slice], Rows]
 _NOISE = 8
 # Within this factor of the noise, it is too uncertain to rank the sample.
 _UNCERTAIN = 16
+# A squared pivot beside which a sample explains nothing of the others.
+_HUGE = 2.0**100
 
 
 class Standing(NamedTuple):
-    """The greatest gain wins; where gains round alike, the least close to the picks."""
+    """The greatest log gain wins; where gains round alike, the least close to the picks."""
 
     gain: Array
     closeness: Array
@@ -57,7 +60,8 @@ class Samples(NamedTuple):
         explained: The squared length of the sample's part inside the span of the picks.
         size: The terms that made that, summed and amplified as their rounding errors are.
         nearest: The distance to the nearest pick.
-        quality: 0 once the sample is picked.
+        score: The log quality; `-inf` once the sample is picked.
+        ridge: The jitter over the squared quality, if there is a jitter.
     """
 
     factor: Float[Array, "k n"]
@@ -65,7 +69,8 @@ class Samples(NamedTuple):
     size: Float[Array, " n"]
     nearest: Float[Array, " n"]
     diagonal: Float[Array, " n"]
-    quality: Float[Array, " n"]
+    score: Float[Array, " n"]
+    ridge: Float[Array, " n"] | None
 
     @property
     def schur(self) -> Float[Array, " n"]:
@@ -74,10 +79,14 @@ class Samples(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The picks so far, as positions among the samples in play and then -1, and their last gain."""
+    """The picks so far, as positions among the samples in play and then -1, and their last gain.
+
+    `pivots` is the diagonal of their Cholesky factor.
+    """
 
     made: Int[Array, ""]
     picks: Int[Array, " k"]
+    pivots: Float[Array, " k"]
     gain: Array
     uncertain: Array
     noise: Array
@@ -85,10 +94,11 @@ class Progress(NamedTuple):
 
     def standings(self) -> Standing:
         samples = self.samples
-        real = samples.schur > self.noise * samples.size
-        gain = samples.quality * jnp.sqrt(jnp.where(real, samples.schur, 0))
+        real, info = samples.schur > self.noise * samples.size, jnp.finfo(self.noise.dtype)
+        # A sample of which nothing is left still adds the jitter.
+        least = 0 if samples.ridge is None else jnp.minimum(samples.ridge, info.tiny)
+        gain = samples.score + jnp.log(jnp.where(real, samples.schur, least)) / 2
         # Its last bits are noise, which must not part equal samples.
-        info = jnp.finfo(gain.dtype)
         explained = lax.reduce_precision(samples.explained, info.nexp, info.nmant - 8)
         closeness = jnp.where(explained > 0, explained, -samples.nearest)
         return Standing(gain, closeness, lax.iota(jnp.int32, len(gain)))
@@ -102,12 +112,13 @@ class Progress(NamedTuple):
             explained=old.explained + sum(row * row for row in rows),
             size=old.size + sum(by * row * row for by, row in zip(amplified, rows, strict=True)),
             nearest=jnp.minimum(old.nearest, distances.min(0)),
-            quality=old.quality.at[picks].set(0, mode="drop", wrap_negative_indices=False),
+            score=old.score.at[picks].set(-jnp.inf, mode="drop", wrap_negative_indices=False),
         )
         slots = self.made + lax.iota(jnp.int32, len(picks))
         return self._replace(
             made=self.made + is_pick.sum(dtype=jnp.int32),
             picks=self.picks.at[slots].set(picks, mode="drop"),
+            pivots=self.pivots.at[slots].set(pivots, mode="drop"),
             samples=samples,
         )
 
@@ -121,30 +132,64 @@ class Selection(NamedTuple):
 
 
 def greedy(
-    similarity: Similarity, diagonal: Array, quality: Array, k: int, *, floor: float, rounds: bool
+    similarity: Similarity,
+    diagonal: Array,
+    scores: Array,
+    k: int,
+    *,
+    floor: float,
+    rounds: bool,
+    jitter: Array | None = None,
+    given: int = 0,
+    given_rank: int = 0,
 ) -> Selection:
-    """The first `k` picks. What is left of a sample must exceed `floor` times its size."""
-    in_rounds = rounds and len(diagonal) > 4 * CPU.CANDIDATES
+    """The first `k` picks. What is left of a sample must exceed `floor` times its size.
+
+    The first `given` samples are picked beforehand, up to `given_rank` of them, and not returned.
+    """
+    in_rounds, dtype = rounds and len(diagonal) > 4 * CPU.CANDIDATES, diagonal.dtype
+    room, zeros = given_rank + k, jnp.zeros_like(diagonal)
     # The last round writes all its rows, wanted or not.
-    factor = jnp.zeros((k + in_rounds * CPU.PICKS_PER_ROUND, len(diagonal)), diagonal.dtype)
-    zeros = jnp.zeros_like(diagonal)
-    samples = Samples(factor, zeros, diagonal, zeros + jnp.inf, diagonal, quality)
-    noise = jnp.asarray(max(_NOISE * float(jnp.finfo(zeros.dtype).eps), floor), zeros.dtype)
-    start = Progress(
-        jnp.int32(0), jnp.full(k, -1, jnp.int32), 0 * noise, jnp.bool(False), noise, samples
+    factor = jnp.zeros((room + in_rounds * CPU.PICKS_PER_ROUND, len(diagonal)), dtype)
+    ridge = None
+    if jitter is not None:
+        ridge = jnp.exp(jnp.log(jitter) - 2 * scores).clip(jnp.finfo(dtype).tiny, _HUGE)
+        ridge = jnp.where(jitter == 0, 0, ridge)
+    samples = Samples(factor, zeros, diagonal, zeros + jnp.inf, diagonal, scores, ridge)
+    noise = jnp.asarray(max(_NOISE * float(jnp.finfo(dtype).eps), floor), dtype)
+    picks, pivots = jnp.full(room, -1, jnp.int32), jnp.ones(room, dtype)
+    (start,) = vary_alike(
+        Progress(jnp.int32(0), picks, pivots, 0 * noise, jnp.bool(False), noise, samples)
     )
-    (start,) = vary_alike(start)
-    if in_rounds:
-        end = _in_rounds(similarity, start)
+
+    def extend(progress: Progress, turn: tuple[Array, Any]) -> tuple[Progress, Array]:
+        # From the best score, so that the rounding of a sum with it hides no difference.
+        score, limit = (
+            turn[0] - turn[0].max().clip(min=jnp.finfo(dtype).min),
+            progress.made + turn[1],
+        )
+        before = progress._replace(samples=progress.samples._replace(score=score))
+        if in_rounds:
+            return _in_rounds(similarity, before, limit), progress.made
+        return _one_by_one(
+            similarity(slice(None)), before, lambda made, _: made < limit
+        ), progress.made
+
+    if given:
+        is_given = jnp.arange(len(diagonal)) < given
+        turns = jnp.where(jnp.stack([is_given, ~is_given]), scores[None], -jnp.inf)
+        end, (_, first) = lax.scan(extend, start, (turns, jnp.array([given_rank, k], jnp.int32)))
     else:
-        end = _one_by_one(similarity(slice(None)), start, lambda made, best: made < k)
+        end, first = extend(start, (scores, k))
 
     schur, error = end.samples.schur, noise * end.samples.size
-    might_gain = end.samples.quality * jnp.sqrt(jnp.maximum(schur, 0) + error)
-    overlooked = (schur < _UNCERTAIN * error) & (might_gain > jnp.where(end.made < k, 0, end.gain))
+    might_gain = end.samples.score + jnp.log(jnp.maximum(schur, 0) + error) / 2
+    to_beat = jnp.where(end.made < first + k, -jnp.inf, end.gain)
+    overlooked = (schur < _UNCERTAIN * error) & (might_gain > to_beat)
     deficit = jnp.where(schur >= 0, 0, safe_divide(-schur, jnp.abs(end.samples.size)))
     deficit = jnp.where(jnp.isnan(schur), jnp.inf, deficit).max()
-    return Selection(end.picks, end.uncertain | overlooked.any(), deficit)
+    picks = lax.dynamic_slice_in_dim(end.picks, first, k)
+    return Selection(picks, end.uncertain | overlooked.any(), deficit)
 
 
 def _one_by_one(
@@ -154,13 +199,15 @@ def _one_by_one(
 
     def goes_on(state: tuple[Progress, Standing]) -> Array:
         progress, best = state
-        return (best.gain > 0) & allowed(progress.made, best)
+        return (best.gain > -jnp.inf) & allowed(progress.made, best)
 
     def pick(state: tuple[Progress, Standing]) -> tuple[Progress, Standing]:
         progress, best = state
         picks, samples = best.sample[None], progress.samples
-        schur = samples.schur[picks]
-        uncertain = schur[0] < _UNCERTAIN * progress.noise * samples.size[best.sample]
+        schur, error = samples.schur[picks], progress.noise * samples.size[picks]
+        uncertain = (schur < _UNCERTAIN * error)[0]
+        if samples.ridge is not None:
+            schur = jnp.where(schur > error, schur + samples.ridge[picks], _HUGE)
         rows, distances = _schur_rows(rows_of, samples, picks)
         progress = progress.extended(picks, rows / jnp.sqrt(schur[0]), distances, jnp.sqrt(schur))
         progress = progress._replace(gain=best.gain, uncertain=progress.uncertain | uncertain)
@@ -169,8 +216,8 @@ def _one_by_one(
     return lax.while_loop(goes_on, pick, (start, start.standings().best()))[0]
 
 
-def _in_rounds(similarity: Similarity, start: Progress) -> Progress:
-    k, rows_of = len(start.picks), similarity(slice(None))
+def _in_rounds(similarity: Similarity, start: Progress, k: Array) -> Progress:
+    rows_of = similarity(slice(None))
 
     def one_round(progress: Progress) -> Progress:
         candidates, rival = _candidates(progress.standings())
@@ -179,13 +226,15 @@ def _in_rounds(similarity: Similarity, start: Progress) -> Progress:
         def allowed(made: Array, best: Standing) -> Array:
             return (made < limit) & best._replace(sample=candidates[best.sample]).beats(rival)
 
-        among = Samples(*(each[..., candidates] for each in progress.samples))
+        among = jax.tree.map(lambda each: each[..., candidates], progress.samples)
         local = _one_by_one(similarity(candidates), progress._replace(samples=among), allowed)
 
         slots = progress.made + lax.iota(jnp.int32, CPU.PICKS_PER_ROUND)
         is_new, places = slots < local.made, local.picks[slots]
         identity = jnp.eye(CPU.PICKS_PER_ROUND, dtype=among.factor.dtype)
-        upper = local.samples.factor[slots][:, places]
+        upper = jnp.where(
+            identity == 1, local.pivots[slots][None], local.samples.factor[slots][:, places]
+        )
         upper = jnp.where(is_new[:, None] & is_new[None, :], upper, identity)
         solve = lax.linalg.triangular_solve(upper, identity, left_side=True, transpose_a=True)
         picks = jnp.where(is_new, candidates[places], -1)
@@ -217,7 +266,7 @@ def _candidates(standings: Standing) -> tuple[Array, Standing]:
     # Without the barrier, XLA folds the sort below into `top_k` and sorts everything. One
     # around both results aborts the partitioner of JAX 0.10.
     candidates = jnp.sort(lax.optimization_barrier(lax.top_k(key, CPU.CANDIDATES)[1]))
-    return candidates, standings._replace(gain=standings.gain.at[candidates].set(0)).best()
+    return candidates, standings._replace(gain=standings.gain.at[candidates].set(-jnp.inf)).best()
 
 
 def _schur_rows(rows_of: Rows, samples: Samples, picks: Array) -> tuple[Array, Array]:

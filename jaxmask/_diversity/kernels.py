@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_scalar, check_choice
@@ -39,7 +39,34 @@ def with_device_leaves(name: str, kernel: Any) -> Any:
 
 @jitted(kernel=with_device_leaves)
 def _matrix(kernel: Kernel, x: ArrayLike, y: ArrayLike | None) -> Array:
-    return kernel.matrix(*as_point_sets(x, y))
+    x, y = as_point_sets(x, y)
+    if isinstance(getattr(kernel, "scale", None), str):
+        kernel = fitted(kernel, x if y is None else jnp.concatenate([x, y]), None)
+    return kernel.matrix(x, y)
+
+
+@jax.tree_util.register_static
+class _Auto(str):
+    """`"auto"` as a pytree without leaves, so that its kernel passes through `jit`."""
+
+    __slots__ = ()
+
+
+def fitted(kernel: Any, x: Float[Array, "n d"], shares: Float[Array, " n"] | None) -> Any:
+    """The kernel with a number in place of `scale="auto"`. `shares` weights the samples."""
+    if not (isinstance(kernel, DistanceKernel) and isinstance(kernel.scale, str)):
+        return kernel
+    if not x.size:
+        return dataclasses.replace(kernel, scale=jnp.ones((), x.dtype))
+    weights = as_feature_weights(kernel.feature_weights, x)
+    x = unit_rows(x, weights) if kernel.metric == "cosine" else x
+    shares = jnp.ones_like(x[:, 0]) if shares is None else shares.astype(x.dtype)
+    shares = safe_divide(shares, shares.sum())
+    # From one of the samples, so that the mean of copies is exactly that sample.
+    first = lax.stop_gradient(x[shares.argmax()][None])
+    mean = first + jnp.sum(shares[:, None] * (x - first), 0, keepdims=True)
+    spread = jnp.sum(shares * distances(mean, x, kernel.metric, weights=weights)[0])
+    return dataclasses.replace(kernel, scale=jnp.where(spread == 0, 1, spread))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,11 +74,15 @@ class DistanceKernel(Kernel):
     """A function of `distance / scale` that falls from 1, at first with slope -1."""
 
     metric: Metric = dataclasses.field(default="euclidean", metadata={"static": True})
-    scale: ArrayLike = 1.0
+    scale: ArrayLike | Literal["auto"] = 1.0
     feature_weights: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         check_choice("metric", self.metric, METRICS)
+        if type(self.scale) is str:
+            if self.scale != "auto":
+                raise ValueError(f'`scale` must be a number or "auto", got {self.scale!r}.')
+            object.__setattr__(self, "scale", _Auto(self.scale))
         if isinstance(self.feature_weights, list | tuple):  # one leaf, not one per entry
             weights = from_host("feature_weights", self.feature_weights)
             object.__setattr__(self, "feature_weights", weights)
@@ -82,6 +113,11 @@ class DistanceKernel(Kernel):
 
     @staticmethod
     @abc.abstractmethod
+    def slope(similarity: Array) -> Array:
+        """The derivative of the profile, where it has this value."""
+
+    @staticmethod
+    @abc.abstractmethod
     def change(after: Array, before: Array, step: Array) -> Array:
         """`after - before` without cancellation, given the `step` between their distances."""
 
@@ -93,7 +129,8 @@ class InverseKernel(DistanceKernel):
 
     Args:
         metric: The distance `d`: `"euclidean"`, `"sqeuclidean"`, `"manhattan"` or `"cosine"`.
-        scale: The distance at which the similarity is a half. It must be positive.
+        scale: The distance at which the similarity is a half. It must be positive. `"auto"` is
+            the mean distance of the samples from their mean, so their units do not matter.
         feature_weights: A nonnegative weight for each feature's term in `d`.
 
     Examples:
@@ -107,6 +144,10 @@ class InverseKernel(DistanceKernel):
         return jnp.reciprocal(1 + distance)
 
     @staticmethod
+    def slope(similarity: Array) -> Array:
+        return -similarity * similarity
+
+    @staticmethod
     def change(after: Array, before: Array, step: Array) -> Array:
         return -after * step * before
 
@@ -118,7 +159,8 @@ class ExponentialKernel(DistanceKernel):
 
     Args:
         metric: The distance `d`: `"euclidean"`, `"sqeuclidean"`, `"manhattan"` or `"cosine"`.
-        scale: The distance at which the similarity is `1 / e`. It must be positive.
+        scale: The distance at which the similarity is `1 / e`. It must be positive. `"auto"` is
+            the mean distance of the samples from their mean, so their units do not matter.
         feature_weights: A nonnegative weight for each feature's term in `d`.
 
     Examples:
@@ -129,6 +171,10 @@ class ExponentialKernel(DistanceKernel):
     @staticmethod
     def profile(distance: Array) -> Array:
         return jnp.exp(-distance)
+
+    @staticmethod
+    def slope(similarity: Array) -> Array:
+        return -similarity
 
     @staticmethod
     def change(after: Array, before: Array, step: Array) -> Array:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jaxmask._core.branching import only_if
@@ -22,7 +24,7 @@ from jaxmask._ops.logdet import Factored, factor_regular, refactor_if
 from jaxmask._ops.reduce import any_of, sum_over
 
 # Nearer than this, in units of the scale, a plain float32 determinant starts to lose digits.
-_CLOSE = 2.0**-4
+CLOSE = 2.0**-4
 
 
 def assemble(similarity: Array, gain: Array, ridge: Array) -> Array:
@@ -77,7 +79,7 @@ def factor_and_push(
 
     `rounding` is that of the result. A wider working dtype holds closer points without help.
     """
-    close = any_within(_CLOSE * float(jnp.finfo(geometry.x.dtype).eps) / rounding, geometry)
+    close = any_within(CLOSE * float(jnp.finfo(geometry.x.dtype).eps) / rounding, geometry)
     matrix = only_if(close, lambda: _conditioned(geometry), geometry.matrix)
     regular, singular = factor_regular(matrix)
 
@@ -127,18 +129,20 @@ def _push_apart(geometry: Geometry, parents: Parents, slope: Array) -> Float[Arr
     scale, _ = geometry.kernel.parameters(x)
     gains = geometry.gain * geometry.gain[parents.parent]
     size = jnp.where(parents.is_copy, -slope[index, parents.parent] * gains / scale, 0)
-    # Unequal lengths separate the copies even on a line, which has only two directions.
-    length = jnp.linspace(0.75, 1.25, len(x), dtype=x.dtype)
-    away = (size * length)[:, None] * unit_rows(_scrambled(x))
+    away = size[:, None] * escapes(x.shape, x.dtype)
     return away.at[parents.parent].add(-away)
 
 
-def _scrambled(like: Array) -> Array:
-    """Fixed numbers with no pattern, centred on zero. `jax.random` is slow to compile."""
-    bits = jnp.arange(1, like.size + 1, dtype=jnp.uint32).reshape(like.shape)
+def escapes(shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "n d"]:
+    """For each point, a fixed direction with no pattern. `jax.random` is slow to compile."""
+    count, features = shape
+    bits = np.arange(1, count * features + 1, dtype=np.uint32).reshape(shape)
     for _ in range(3):
-        bits = (bits ^ bits >> 15) * jnp.uint32(0x9E3779B1)
-    return bits.astype(jnp.int32).astype(like.dtype)
+        bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1)
+    directions = bits.astype(np.int32).astype(float)
+    # Unequal lengths separate the copies even on a line, which has only two directions.
+    lengths = np.linspace(0.75, 1.25, count) / np.linalg.norm(directions, axis=1).clip(min=1)
+    return jnp.asarray(lengths[:, None] * directions, dtype)
 
 
 def _gaps(geometry: Geometry) -> Float[Array, "n n"]:
@@ -153,7 +157,7 @@ def _find_parents(geometry: Geometry) -> Parents:
     gaps = _gaps(geometry)
     index, parent = jnp.arange(len(gaps)), gaps.argmin(1)
     gap = gaps[index, parent]
-    close = gap < _CLOSE
+    close = gap < CLOSE
     return Parents(
         parent=parent,
         gap=jnp.where(close, gap, jnp.inf),

@@ -48,13 +48,36 @@ def as_kept(where: ArrayLike | None, count: int) -> Bool[Array, " n"] | None:
     return None if kept is None or not count else jnp.broadcast_to(kept, count)
 
 
+def as_given(
+    given: ArrayLike, x: Float[Array, "n d"], sample_axis: int | None
+) -> tuple[int, Array]:
+    """How many samples are given, and their rows followed by those of `x`."""
+    given = as_float("given", given)
+    if given.shape == (0,):
+        return 0, x
+    if given.ndim == 0 or (sample_axis is None and given.ndim > 2):
+        raise ValueError(f"`given` must be a set of samples like `x`, got shape {given.shape}.")
+    rows, _ = as_samples(given, sample_axis, None)
+    if rows.shape[1] != x.shape[1]:
+        raise ValueError(
+            f"`given` has shape {given.shape}, but a sample of `x` has {x.shape[1]} features. Pass "
+            "the samples themselves, such as `x[indices]`, with a sample axis even for one."
+        )
+    return len(rows), jnp.concatenate(in_widest_dtype(rows, x))
+
+
 def per_sample(name: str, values: ArrayLike | None, like: Array, kept: Array | None) -> Array:
     """One float for each row of `like`: 1 by default, 0 for a masked row, NaN if negative."""
-    values = as_float(name, jnp.ones(1) if values is None else values, like.dtype)
+    values = scores_per_sample(name, jnp.ones(1) if values is None else values, like, kept)
+    return nan_unless(values >= 0, values)
+
+
+def scores_per_sample(name: str, values: ArrayLike, like: Array, kept: Array | None) -> Array:
+    """One float for each row of `like`, and 0 for a masked row."""
+    values = as_float(name, values, like.dtype)
     check_broadcasts(name, values, like.shape[:1])
     values = jnp.broadcast_to(values, len(like))
-    values = values if kept is None else jnp.where(kept, values, 0)
-    return nan_unless(values >= 0, values)
+    return values if kept is None else jnp.where(kept, values, 0)
 
 
 def as_point_sets(x: ArrayLike, y: ArrayLike | None) -> tuple[Array, Array | None]:

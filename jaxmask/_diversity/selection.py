@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,27 +10,21 @@ from jax import Array, lax
 from jaxtyping import Bool, Int
 
 from jaxmask._core.branching import only_if
-from jaxmask._core.checks import ArrayLike, as_int
-from jaxmask._core.directions import unit_rows
+from jaxmask._core.checks import ArrayLike, as_int, as_scalar
 from jaxmask._core.entry import jitted, mask_from_host
 from jaxmask._core.float64 import in_float64
-from jaxmask._core.precision import all_finite, matmul
-from jaxmask._core.primitives import Program, trace
+from jaxmask._core.precision import all_finite
 from jaxmask._core.sharding import vary_alike
-from jaxmask._diversity.greedy import Rows, Selection, Similarity, greedy
-from jaxmask._diversity.kernels import (
-    CosineKernel,
-    DistanceKernel,
-    InverseKernel,
-    Kernel,
-    with_device_leaves,
-)
-from jaxmask._diversity.samples import as_samples, per_sample
-from jaxmask._diversity.sources import KernelLike, as_set, call_kernel, check_kernel, slack_for
-from jaxmask._ops.distances import distances_to
+from jaxmask._diversity.ensemble import Ensemble
+from jaxmask._diversity.greedy import Selection, greedy
+from jaxmask._diversity.kernels import InverseKernel, Kernel, with_device_leaves
+from jaxmask._diversity.similarities import OwnKernel, similarity_of
+from jaxmask._diversity.sources import KernelLike, check_kernel, slack_for, split_off_given
 
 # Rounding the samples leaves them this many roundings outside a subspace that they lie in.
 _INPUT_NOISE = 4
+# With a jitter, a sample of quality 0 still adds to the volume. It has this log quality.
+_LAST = -(2.0**100)
 
 
 def select_diverse(
@@ -42,7 +34,10 @@ def select_diverse(
     kernel: KernelLike = InverseKernel(),
     sample_axis: int | None = None,
     quality: ArrayLike | None = None,
+    log_quality: ArrayLike | None = None,
+    given: ArrayLike | None = None,
     where: ArrayLike | None = None,
+    jitter: ArrayLike = 0.0,
 ) -> tuple[Int[Array, " k"], Bool[Array, " k"]]:
     """Pick `k` samples one by one, each time the one that most increases `dpp_diversity`.
 
@@ -56,7 +51,11 @@ def select_diverse(
             matrix itself.
         sample_axis: The axis that counts the samples. For a vector or a matrix it is 0 by default.
         quality: One factor per sample, by which a good sample adds more volume.
+        log_quality: Its log, instead: scores of any size.
+        given: Samples that are already chosen, laid out as `x` is. The picks avoid their like.
         where: True for the samples that may be picked.
+        jitter: Added to the diagonal. With it every sample adds some volume, so the picks go on
+            past the kernel's rank.
 
     Returns:
         The indices in the order picked, and which of them are valid. Once no sample would add any
@@ -72,61 +71,64 @@ def select_diverse(
         Chen, Zhang and Zhou, "Fast Greedy MAP Inference for Determinantal Point Process to Improve
         Recommendation Diversity", 2018.
     """
-    check_kernel(kernel)
+    check_kernel(kernel, given)
+    # Without a jitter the cosine kernel's rank bounds the work, which must be known beforehand.
+    rest = (
+        quality,
+        log_quality,
+        where,
+        k,
+        None if isinstance(jitter, int | float) and not jitter else jitter,
+    )
     if isinstance(kernel, str):
-        return _select(x, k, None, sample_axis, quality, where)
+        return _select(x, None, sample_axis, None, *rest)
     if isinstance(kernel, Kernel):
-        return _select(x, k, kernel, sample_axis, quality, where)
-    samples, _ = as_samples(x, sample_axis, where)
-    return _select(samples, k, _OwnKernel.of(kernel, samples), None, quality, where)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _OwnKernel:
-    """The user's function as it is now, traced on two samples: neither stale nor compiled twice."""
-
-    program: Program = field(metadata={"static": True})
-    constants: Any
-
-    @classmethod
-    def of(cls, kernel: Callable[[Array, Array], ArrayLike], x: Array) -> _OwnKernel:
-        def of_two(a: Array, b: Array) -> Array:
-            return call_kernel(kernel, a[None], b[None])[0, 0]
-
-        sample = x.sum(0)
-        return cls(*trace(of_two, sample, sample))
-
-    def of_pair(self, a: Array, b: Array) -> Array:
-        return self.program(self.constants, a, b)[0]
+        return _select(x, kernel, sample_axis, given, *rest)
+    given, samples = split_off_given(x, sample_axis, where, given)
+    own = OwnKernel.of(kernel, samples)
+    return _select(samples if given is None else samples[len(given) :], own, None, given, *rest)
 
 
 @jitted("k", "sample_axis", kernel=with_device_leaves, where=mask_from_host)
 def _select(
     x: ArrayLike,
-    k: int,
-    kernel: Kernel | _OwnKernel | None,
+    kernel: Kernel | OwnKernel | None,
     sample_axis: int | None,
+    given: ArrayLike | None,
     quality: ArrayLike | None,
+    log_quality: ArrayLike | None,
     where: ArrayLike | None,
+    k: int,
+    jitter: ArrayLike | None,
 ) -> tuple[Array, Array]:
     k = as_int("k", k, minimum=0)
-    x, kept, slack = as_set(x, kernel, sample_axis, where)
-    x, kernel, quality = lax.stop_gradient((x, kernel, per_sample("quality", quality, x, kept)))
-    is_cosine = isinstance(kernel, CosineKernel)
-    rank = min(k, *x.shape) if is_cosine else min(k, len(x))
-    picks = jnp.full(k, -1, jnp.int32)
-    if not rank:
+    samples = Ensemble.of(x, kernel, sample_axis, given, quality, log_quality, where)
+    jitter = None if jitter is None else as_scalar("jitter", jitter, samples.dtype)
+    samples, jitter = lax.stop_gradient((samples, jitter))
+    x, slack = samples.x, samples.slack
+    rank = x.shape[1] if samples.is_cosine and jitter is None else len(x)
+    count, picks = min(k, rank, len(x) - samples.given), jnp.full(k, -1, jnp.int32)
+    if not count:
         return picks, picks >= 0
-    floor = is_cosine * (_INPUT_NOISE * float(jnp.finfo(x.dtype).eps)) ** 2
 
-    def select(problem: tuple[Array, Any, Array], rounds: bool = True) -> Selection:
-        x, kernel, quality = vary_alike(*problem)
-        return greedy(*_similarity(kernel, x), quality, rank, floor=floor, rounds=rounds)
+    def select(problem: Any, rounds: bool = True) -> Selection:
+        samples, jitter = vary_alike(*problem)
+        return greedy(
+            *similarity_of(samples.kernel, samples.x, samples.dtype),
+            _scores(samples, jitter),
+            count,
+            floor=samples.is_cosine * (_INPUT_NOISE * samples.rounding) ** 2,
+            rounds=rounds,
+            jitter=jitter,
+            given=samples.given,
+            given_rank=min(samples.given, rank),
+        )
 
-    chosen, doubtful, deficit = select((x, kernel, quality))
-    sound = all_finite(x) & jnp.isfinite(quality).all() & (deficit < jnp.inf)
-    if isinstance(kernel, _OwnKernel):
+    chosen, doubtful, deficit = select((samples, jitter))
+    sound = all_finite(x) & (_scores(samples, None) < jnp.inf).all() & (deficit < jnp.inf)
+    if jitter is not None:
+        sound &= (jitter >= 0) & (jitter < jnp.inf)
+    if isinstance(kernel, OwnKernel):
         slack = slack_for(jax.eval_shape(kernel.of_pair, x[0], x[0]).dtype, x.dtype)
     if slack is not None:
         sound &= deficit <= slack
@@ -135,51 +137,21 @@ def _select(
 
         def widened(problem: Any) -> Array:
             # With a distance, rounds would hold two more wide copies of the samples.
-            return select(problem, rounds=is_cosine).picks
+            return select(problem, rounds=samples.is_cosine).picks
 
         chosen = only_if(
             doubtful & sound,
-            lambda: in_float64(widened, (x, kernel, quality), quick),
+            lambda: in_float64(widened, (samples, jitter), quick, narrow=samples.is_cosine),
             lambda: quick,
         )
-    picks = picks.at[:rank].set(jnp.where(sound, chosen, -1))
+    picks = picks.at[:count].set(jnp.where(sound & (chosen >= 0), chosen - samples.given, -1))
     return picks, picks >= 0
 
 
-def _similarity(kernel: Kernel | _OwnKernel | None, x: Array) -> tuple[Similarity, Array]:
-    """A way to get rows of the kernel matrix, and its diagonal."""
-    if kernel is None:
-        index = jnp.arange(len(x))
-        return _rows_of(lambda a, b: x[a[:, None], b[None, :]], index), jnp.diagonal(x)
-    if isinstance(kernel, _OwnKernel):
-        matrix = jax.vmap(jax.vmap(kernel.of_pair, (None, 0)), (0, None))
-        diagonal = jax.vmap(kernel.of_pair)(x, x).astype(x.dtype)
-        return _rows_of(lambda a, b: matrix(a, b).astype(x.dtype), x), diagonal
-    if not isinstance(kernel, DistanceKernel):
-        x = unit_rows(x)
-        return _rows_of(lambda a, b: matmul(a, b.T), x), jnp.round((x * x).sum(1))
-    scale, weights = kernel.parameters(x)
-
-    def similarity(samples: Array | slice) -> Rows:
-        measure = distances_to(x[samples], kernel.metric, weights)
-
-        def rows_of(rows: Array) -> tuple[Array, Array]:
-            distances = measure(rows)
-            return kernel.profile(distances / scale), distances
-
-        return rows_of
-
-    return similarity, jnp.ones(len(x), x.dtype)
-
-
-def _rows_of(kernel: Callable[[Array, Array], Array], x: Array) -> Similarity:
-    def similarity(samples: Array | slice) -> Rows:
-        points = x[samples]
-
-        def rows_of(rows: Array) -> tuple[Array, Array]:
-            similarities = kernel(points[rows], points)
-            return similarities, 1 / jnp.abs(similarities)
-
-        return rows_of
-
-    return similarity
+def _scores(samples: Ensemble, jitter: Array | None) -> Array:
+    """The log qualities, and `-inf` for what cannot be picked."""
+    scores = jnp.log(samples.quality)
+    scores = scores if samples.log_quality is None else scores + samples.log_quality
+    if jitter is None:
+        return scores
+    return jnp.where(samples.mask & (jitter > 0), jnp.maximum(scores, _LAST), scores)

@@ -1,4 +1,4 @@
-"""The eigenvalues of a semidefinite matrix, and which of them are only rounding errors."""
+"""A semidefinite matrix's eigenvalues, which of them are rounding errors, and their entropy."""
 
 from typing import Any, NamedTuple
 
@@ -52,3 +52,26 @@ def _backward(vectors: Array, cotangent: Spectrum) -> tuple[Any]:
 
 
 spectrum = custom_vjp(first_order_only("vendi_score", _eigenpairs), _backward)
+
+
+def renyi_entropy(values: Array, real: Array, order: Array) -> Array:
+    """The entropy of the shares of the `real` values."""
+    eps = jnp.finfo(values.dtype).eps
+    values = safe_divide(values, lax.stop_gradient(values.max()))
+    # A zero eigenvalue that grew would still take its share from the others.
+    total = jnp.where(real, values, values - lax.stop_gradient(values)).sum()
+    share = jnp.where(real, safe_divide(values, total), 0)
+    log_share = jnp.log(jnp.where(real, share, 1))
+
+    # At order 1 the formula is 0 / 0. Nearby, it is a series in the cumulants of `log_share`.
+    near_one, infinite = jnp.abs(order - 1) < eps**0.2 / 2, jnp.isposinf(order)
+    step = jnp.where(near_one, order - 1, 0)
+    mean = jnp.sum(share * log_share)
+    m2, m3, m4 = (jnp.sum(share * (log_share - mean) ** power) for power in (2, 3, 4))
+    series = -(mean + step * (m2 / 2 + step * (m3 / 6 + step * (m4 - 3 * m2**2) / 24)))
+
+    order = jnp.where(near_one | infinite, 2, order)
+    largest = log_share[values.argmax()]
+    powers = jnp.where(real, jnp.exp(order * jnp.where(real, log_share - largest, 0)), 0)
+    formula = (order * largest + jnp.log(jnp.where(real.any(), powers.sum(), 1))) / (1 - order)
+    return jnp.where(near_one, series, jnp.where(infinite, -largest, formula))

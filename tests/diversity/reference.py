@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from scipy.special import log_softmax
 
 import jaxmask as jm
 
@@ -72,3 +73,24 @@ def farthest_first(x, k, where=True):
         picks.append(int(nearest.argmax()))
         nearest = np.minimum(nearest, distances(x[picks[-1:]], x)[0])
     return picks
+
+
+def conditional(x, given, kernel):
+    """The kernel matrix of `x`, less what the `given` samples explain."""
+    matrix, count = kernel_matrix(np.concatenate([given, x]), kernel), len(given)
+    across = matrix[:count, count:]
+    return matrix[count:, count:] - across.T @ np.linalg.pinv(matrix[:count, :count]) @ across
+
+
+def all_subsets(count):
+    """Row `i` holds the bits of `i`."""
+    return np.arange(2**count)[:, None] >> np.arange(count) & 1 == 1
+
+
+def log_probabilities(matrix, log_quality=0.0, k=None):
+    """Of `all_subsets`, by taking the determinant of each."""
+    subsets = all_subsets(len(matrix))
+    volumes = np.array([np.linalg.det(matrix[np.ix_(each, each)]) for each in subsets])
+    possible = (volumes > 1e-13) & (k is None or subsets.sum(1) == k)
+    logs = np.log(np.where(possible, volumes, 1)) + 2 * (subsets * log_quality).sum(1)
+    return log_softmax(np.where(possible, logs, -np.inf))

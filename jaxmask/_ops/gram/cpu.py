@@ -1,5 +1,6 @@
 """A slab of rows at a time, which stays in cache from its scaling to its matmul."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,15 +13,15 @@ from jaxmask._ops.gram.xla import LONGEST_SUM
 from jaxmask._ops.tuning import CPU
 
 
-def suits(x: Array, *_: Any) -> bool:
+def suits(x: Array, *_: Any, **__: Any) -> bool:
     return len(x) > 2 * _height(x)
 
 
-def gram(x: Array, scales: Array, normalisers: Normalisers) -> Array:
-    def one_slab(fresh: Array, x: Array, scales: Array, normalisers: Normalisers) -> Any:
-        return reference.gram(x, jnp.where(fresh[:, None], scales, 0), normalisers), None
+def gram(x: Array, scales: Array, *, normalise: bool) -> tuple[Array, Normalisers]:
+    def one_slab(fresh: Array, x: Array, scales: Array) -> Any:
+        return reference.gram(x, jnp.where(fresh[:, None], scales, 0), normalise=normalise)
 
-    return over_slabs(one_slab, _height(x), x, scales, normalisers)[0]
+    return over_slabs(one_slab, _height(x), x, scales)
 
 
 def gradients(
@@ -30,6 +31,10 @@ def gradients(
         return None, reference.gradients(*slabs, cotangent=cotangent)
 
     return over_slabs(one_slab, _height(x), x, scales, normalisers)[1]
+
+
+def map_rows(fn: Callable[..., Any], x: Array, *per_row: Any) -> Any:
+    return over_slabs(lambda _, *slabs: (None, fn(*slabs)), _height(x), x, *per_row)[1]
 
 
 def _height(x: Array) -> int:

@@ -2,17 +2,22 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmask._core.batching import as_batch
 from jaxmask._core.precision import matmul
+from jaxmask._ops.logdet import sweep
 from jaxmask._ops.logdet.xla import from_root
 from jaxmask._ops.tuning import CPU
 
 
 def invert(matrix: Array) -> tuple[Array, Array]:
     size = len(matrix)
+    if size <= CPU.TINY_MATRIX:
+        return as_batch(_invert_tiny, matrix)
     leaves = 2 ** ((size - 1) // CPU.CHOLESKY_LEAF).bit_length()
     if spare := -size % leaves:
         identity = jnp.eye(size + spare, dtype=matrix.dtype)
@@ -20,6 +25,12 @@ def invert(matrix: Array) -> tuple[Array, Array]:
         matrix = jnp.where(inside[:, None], jnp.pad(matrix, (0, spare)), identity)
     log_det, inverse, _ = _by_halves(matrix, 0)
     return log_det, inverse[:size, :size]
+
+
+def _invert_tiny(matrices: Array) -> tuple[Array, Array]:
+    if len(matrices) >= CPU.LANES:
+        return sweep.invert(matrices)
+    return jax.vmap(lambda matrix: from_root(_leaf_root(matrix)))(matrices)
 
 
 def _by_halves(matrix: Array, level: int) -> tuple[Array, Array, Array]:

@@ -23,7 +23,7 @@ INVERT = Operation(
 
 # These refer to the matrix scaled to a unit diagonal. An eigenvalue below the first amplifies
 # rounding errors too much to trust the result. One within the second's roundings of zero is zero.
-_TRUSTED_EIGENVALUE = 2.0**-7
+TRUSTED_EIGENVALUE = 2.0**-7
 _NOISE = 8
 
 
@@ -47,9 +47,11 @@ class Factored(NamedTuple):
         return cls(log_det, inverse, jnp.zeros_like(log_det), jnp.zeros_like(inverse[0]))
 
 
-def factor_or_doubt(matrix: Float[Array, "n n"]) -> tuple[Factored, Array]:
-    """Factor a well-conditioned matrix, or say that it is not. Then the factors are zeros."""
-    regular, doubtful = _by_cholesky(lax.stop_gradient(matrix), _TRUSTED_EIGENVALUE)
+def factor_or_doubt(
+    matrix: Float[Array, "n n"], floor: float = TRUSTED_EIGENVALUE
+) -> tuple[Factored, Array]:
+    """Factor a matrix with no eigenvalue under about `floor`, or give zeros and say so."""
+    regular, doubtful = _by_cholesky(lax.stop_gradient(matrix), floor)
     return jax.tree.map(lambda each: jnp.where(doubtful, 0, each), regular), doubtful
 
 

@@ -1,0 +1,236 @@
+"""The likelihood matrix of a determinantal point process, and the sum of its subsets' volumes.
+
+Qualities may differ by more than any dtype can hold in one matrix. So they are measured from a
+*level*, that of the last sample that there is room for. Those far above it are certain to be drawn,
+and lowering them to a ceiling changes nothing but a factor, as long as they stay certain.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxmask._core.branching import only_if
+from jaxmask._core.directions import unit_rows
+from jaxmask._core.float64 import Doubt, quick_or_careful
+from jaxmask._core.precision import all_finite, matmul, nan_unless
+from jaxmask._diversity.conditioning import conditional_similarity, noise_of, projector
+from jaxmask._diversity.elementary import Circle, log_sum_of_minors, slope_of_minors
+from jaxmask._diversity.ensemble import Ensemble
+from jaxmask._ops.gram import gram, map_rows
+from jaxmask._ops.logdet import INVERT, TRUSTED_EIGENVALUE, determinant, diagonal, factor_or_doubt
+
+# As powers of the rounding unit: the inverse of the ceiling, which is also how uncertain a lowered
+# sample may be; and the least eigenvalue that is of use, beside the diagonal.
+_CEILING = 0.3
+_USABLE = 0.75
+
+
+class Process(NamedTuple):
+    """`L / exp(2 * level)`, or in the dual the features' Gram matrix, with the same eigenvalues.
+
+    Attributes:
+        scales: What is left of each quality.
+        excess: By how much each log quality was lowered.
+        size: The trace, with no sample counted for more than the level.
+        projector: In the dual, what takes the given samples' span out.
+    """
+
+    samples: Ensemble
+    matrix: Float[Array, "r r"]
+    scales: Float[Array, " n"]
+    level: Array
+    excess: Float[Array, " n"]
+    size: Array
+    projector: Float[Array, "d d"] | None
+
+    @classmethod
+    def of(cls, samples: Ensemble, k: int | None) -> "Process":
+        if samples.has_dual:
+            return cls._dual(samples, k)
+        matrix = _checked_similarity(samples)
+        if samples.given:
+            matrix, squares = conditional_similarity(samples, matrix)
+        else:
+            squares = diagonal(matrix)
+        scales, *rest = _levelled(samples, squares, k, largest_size(samples))
+        return cls(samples, scales[:, None] * matrix * scales[None, :], scales, *rest, None)
+
+    @classmethod
+    def _dual(cls, samples: Ensemble, k: int | None) -> "Process":
+        if samples.given:
+            basis = projector(samples)
+            squares = _over_rows(samples, lambda rows: jnp.square(matmul(rows, basis)).sum(1))
+            squares, room = jnp.where(squares <= noise_of(samples), 0, squares), _rank(basis)
+        else:
+            squares = map_rows(lambda rows: jnp.sign(jnp.abs(rows).max(1)), samples.x)
+            basis, room = None, samples.x.shape[1]
+        scales, *rest = _levelled(samples, squares.astype(samples.dtype), k, room)
+        matrix = gram(samples.x[samples.given :], scales, normalise=True)
+        matrix = matrix if basis is None else matmul(basis, matmul(matrix, basis))
+        return cls(samples, matrix, scales, *rest, basis)
+
+    @property
+    def eps(self) -> float:
+        return float(jnp.finfo(self.matrix.dtype).eps)
+
+    def eigenpairs(self, k: int | None) -> tuple[Array, Array, Bool[Array, ""]]:
+        """Ascending, with zeros for noise; and whether `k` of them are real, or else made 1."""
+        matrix = lax.stop_gradient(self.matrix)
+        vectors, values = lax.linalg.eigh(matrix, symmetrize_input=False)
+        noise = jnp.maximum(8 * self.eps * jnp.maximum(values[-1], self.size), -2 * values[0])
+        # Rounding a matrix moves a zero eigenvalue in proportion; rounding samples, by the square.
+        rounding = 4 * self.samples.rounding
+        moved = self.size * rounding**2 if self.samples.slack is None else self.size**0.5 * rounding
+        values = jnp.where(values <= noise, 0, values)
+        has_rank = jnp.bool(True) if k is None else ~(values[-k] <= moved)
+        return jnp.where(has_rank, values, 1), vectors, has_rank
+
+    def features_times(self, right: Float[Array, "d m"], dtype: np.dtype) -> Float[Array, "n m"]:
+        """In the dual, `A @ right`, where `matrix` is `A.T @ A`."""
+        right = right if self.projector is None else matmul(self.projector, right)
+
+        def of_slab(rows: Array, scales: Array) -> Array:
+            return (matmul(rows, right) * scales[:, None]).astype(dtype)
+
+        return _over_rows(self.samples, of_slab, self.scales)
+
+    def marginals(self, slope: Float[Array, "r r"]) -> Float[Array, " n"]:
+        """Each sample's probability, from the gradient of the log normaliser in `matrix`."""
+        if not self.samples.has_dual:
+            return jnp.sum(self.matrix * slope, 1)
+        if self.projector is not None:
+            slope = matmul(self.projector, matmul(slope, self.projector))
+        forms = _over_rows(self.samples, lambda rows: jnp.sum(matmul(rows, slope) * rows, 1))
+        return self.scales * self.scales * forms
+
+    def are_certain(self, marginals: Callable[[], Array]) -> Bool[Array, ""]:
+        """Whether the samples that were lowered are still certain to be drawn."""
+        lowered = self.excess > 0
+
+        def check() -> Array:
+            return (~lowered | (marginals() > 1 - self.eps**_CEILING)).all()
+
+        return only_if(lowered.any(), check, lambda: jnp.bool(True))
+
+
+class Normaliser(NamedTuple):
+    """The log of the sum of the subsets' volumes, and its gradient in the process's matrix.
+
+    Attributes:
+        has_rank: Whether any subset has a volume. If not, the others are finite and mean nothing.
+        doubtful: Whether the matrix is too ill conditioned for the `floor` that was asked for.
+    """
+
+    value: Array
+    slope: Float[Array, "r r"]
+    has_rank: Bool[Array, ""]
+    doubtful: Bool[Array, ""]
+
+    @classmethod
+    def of(cls, process: Process, k: int | None, floor: float) -> "Normaliser":
+        matrix, level, lowered = process.matrix, process.level, 2 * process.excess.sum()
+        if k is None:
+            # The given samples' span gets eigenvalues of 1, which add nothing.
+            identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+            free = identity if process.projector is None else process.projector
+            matrix += jnp.exp(-2 * level) * free + (identity - free)
+            factored, doubtful = factor_or_doubt(matrix, floor)
+            value, slope = determinant(True, matrix, factored, 2 * _rank(free) * level + lowered)
+            return cls(value, slope, jnp.bool(True), doubtful)
+        values, vectors, has_rank = process.eigenpairs(k)
+        circle = Circle.of(values, vectors, k)
+        value = log_sum_of_minors(matrix, circle) + 2 * k * level + lowered
+        doubtful = ~(floor * values[-1] * circle.slopes.max() < 4)
+        return cls(value, slope_of_minors(matrix, circle), has_rank, doubtful)
+
+
+def log_normaliser(samples: Ensemble, k: int | None) -> Array:
+    """Over all subsets, or those of size `k`, which is at least 1 and at most `largest_size`."""
+
+    def quick(samples: Ensemble) -> tuple[Array, Doubt]:
+        process = Process.of(samples, k)
+        value, _, has_rank, doubtful = Normaliser.of(process, k, TRUSTED_EIGENVALUE)
+        doubtful |= ~has_rank | (process.excess > 0).any()
+        return value, Doubt(doubtful, doubtful)
+
+    def careful(samples: Ensemble) -> Array:
+        _, normaliser, is_sound = _solved(samples, k)
+        return nan_unless(is_sound, jnp.where(normaliser.has_rank, normaliser.value, -jnp.inf))
+
+    return quick_or_careful(
+        None if samples.given else quick, careful, samples, narrow=samples.has_dual
+    )
+
+
+def marginals(k: int | None, samples: Ensemble) -> Float[Array, " n"]:
+    process, normaliser, is_sound = _solved(samples, k)
+    result = jnp.where(normaliser.has_rank, process.marginals(normaliser.slope), 0)
+    # Rounding may take a probability just outside its range, where its gradient still holds.
+    result += lax.stop_gradient(jnp.clip(result, 0, 1) - result)
+    return nan_unless(is_sound, result)
+
+
+def largest_size(samples: Ensemble) -> int:
+    """No larger subset has a volume."""
+    count = len(samples) - samples.given
+    return min(count, samples.x.shape[1]) if samples.is_cosine else count
+
+
+def _solved(samples: Ensemble, k: int | None) -> tuple[Process, Normaliser, Array]:
+    process = Process.of(samples, k)
+    normaliser = Normaliser.of(process, k, process.eps**_USABLE if k is None else 0.0)
+    constant, slope = lax.stop_gradient((process, normaliser.slope))
+    certain = constant.are_certain(functools.partial(constant.marginals, slope))
+    return process, normaliser, ~normaliser.doubtful & (certain | ~normaliser.has_rank)
+
+
+def _checked_similarity(samples: Ensemble) -> Array:
+    """The kernel matrix, or NaN if a sample is not finite or the user's matrix is indefinite."""
+    similarity, valid = samples.similarity(), all_finite(samples.x)
+    if samples.slack is not None:
+        constant = lax.stop_gradient(similarity)
+        # No eigenvalue is above the largest sum of a row.
+        shift = (
+            samples.slack * jnp.abs(constant).sum(1).max() + jnp.finfo(constant.dtype).tiny ** 0.5
+        )
+        valid &= ~jnp.isnan(INVERT(constant + shift * jnp.eye(len(constant), dtype=shift.dtype))[0])
+    return nan_unless(valid, similarity)
+
+
+def _levelled(
+    samples: Ensemble, squares: Array, k: int | None, room: Array | int
+) -> tuple[Array, Array, Array, Array]:
+    """`scales`, `level`, `excess` and `size`, from the kernel matrix's diagonal and its rank."""
+    quality = samples.quality[samples.given :] * (squares != 0).astype(squares.dtype)
+    scores = 0 * quality if samples.log_quality is None else samples.log_quality[samples.given :]
+    constants = lax.stop_gradient((quality, scores, jnp.abs(squares)))
+    lengths = jnp.log(constants[0]) + constants[1] + jnp.log(constants[2]) / 2
+    # A CPU sorts everything to find the top of anything but float32.
+    top = lax.top_k(lengths.astype(jnp.float32), k or largest_size(samples))[0].astype(
+        lengths.dtype
+    )
+    has_room = jnp.arange(len(top), dtype=top.dtype) < room
+    level = jnp.where(has_room & ~jnp.isneginf(top), top, jnp.inf).min()
+    level = jnp.where(level == jnp.inf, 0, level if k else jnp.maximum(level, 0))
+    ceiling = -_CEILING * float(np.log(jnp.finfo(lengths.dtype).eps))
+    excess = jnp.maximum(lengths - level - ceiling, 0)
+    scales = quality * jnp.exp(jnp.where(quality == 0, 0 * level, scores - level - excess))
+    return scales, level, excess, jnp.exp(2 * jnp.minimum(lengths - level, 0)).sum()
+
+
+def _rank(projector: Array) -> Array:
+    return jnp.round(jnp.trace(lax.stop_gradient(projector)))
+
+
+def _over_rows(samples: Ensemble, fn: Callable[..., Array], *per_row: Array) -> Array:
+    """`fn` of the directions of the samples that are not given."""
+
+    def of_slab(rows: Array, *rest: Array) -> Array:
+        return fn(unit_rows(rows.astype(samples.dtype)), *rest)
+
+    return map_rows(of_slab, samples.x[samples.given :], *per_row)

@@ -1,0 +1,134 @@
+"""The distances within a small set and their gradients, with no branch or loop of unknown length.
+
+`_ops/distances` decides for itself how to keep close pairs accurate. Here the caller decides, once
+for the whole determinant.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxmask._core.batching import as_batch
+from jaxmask._core.directions import weighted
+from jaxmask._core.precision import matmul, power_of_two_below, safe_divide, sign
+from jaxmask._ops.distances import Metric
+from jaxmask._ops.logdet import diagonal
+from jaxmask._ops.reduce import sum_over
+from jaxmask._ops.tuning import CPU
+
+# The Gram formula is trusted while it loses at most five bits to cancellation.
+_CANCELLATION = 2.0**-5
+
+
+class Distances(NamedTuple):
+    """`pull_back` takes a symmetric cotangent to the gradients in the points and the weights."""
+
+    matrix: Float[Array, "n n"]
+    pull_back: Callable[[Array], tuple[Array, Array | None]]
+
+
+def apart(
+    metric: Metric, x: Array, weights: Array | None, needed: Bool[Array, "n n"], margin: float
+) -> tuple[Distances, Bool[Array, "n n"]]:
+    """Distances for points that are apart, and which of the `needed` pairs are not."""
+    if metric == "manhattan":
+        matrix = _over_features(lambda gap, _: jnp.abs(gap), x, weights)
+
+        def of_differences(cotangent: Array) -> tuple[Array, Array | None]:
+            return _over_points(lambda gap, _: sign(gap), 1, x, weights, cotangent, matrix)
+
+        return Distances(matrix, of_differences), needed & (matrix == 0)
+
+    x = x - x[:1]
+    products = matmul(weighted(x, weights), x.T)
+    norms = diagonal(products)[:, None] + diagonal(products)[None, :]
+    squares, info = norms - 2 * products, jnp.finfo(x.dtype)
+    trusted = squares > jnp.maximum(_CANCELLATION / margin * norms, info.tiny / info.eps)
+    squares = jnp.where(needed, squares, 0 * norms)  # which shows a point that is not finite
+    matrix = jnp.sqrt(squares) if metric == "euclidean" else squares
+
+    def of_products(cotangent: Array) -> tuple[Array, Array | None]:
+        pulls = 2 * safe_divide(cotangent, matrix) if metric == "euclidean" else 4 * cotangent
+        grad_x = pulls.sum(1, keepdims=True) * x - matmul(pulls, x)
+        return weighted(grad_x, weights), None if weights is None else (grad_x * x).sum(0) / 2
+
+    return Distances(matrix, of_products), needed & ~trusted
+
+
+def euclidean(x: Array, weights: Array | None, scale: Array) -> Distances:
+    """From differences, so that any distance that matters at this `scale` keeps its digits."""
+    # No one unit keeps every square in range. So each pair is measured in a small unit above the
+    # diagonal, and in a large one below it.
+    bits = jnp.finfo(x.dtype).maxexp // 32
+    unit = jnp.clip(power_of_two_below(scale), 2.0 ** (-12 * bits), 2.0 ** (12 * bits))
+    small, large = unit * 2.0 ** (-19 * bits), unit * 2.0 ** (9 * bits)
+    above = lax.iota(jnp.int32, len(x))[:, None] < lax.iota(jnp.int32, len(x))[None, :]
+    factors = jnp.where(above, 1 / small, 1 / large)
+    squares = _over_features(lambda gap, factors: jnp.square(gap * factors), x, weights, factors)
+    fine, coarse = jnp.where(above, squares, squares.T), jnp.where(above, squares.T, squares)
+    fits = fine < jnp.inf
+    matrix = jnp.sqrt(jnp.where(fits, fine, coarse)) * jnp.where(fits, small, large)
+
+    def pull_back(cotangent: Array) -> tuple[Array, Array | None]:
+        inverse = safe_divide(jnp.full_like(matrix, 2), matrix)
+        return _over_points(jnp.multiply, 2, x, weights, cotangent, inverse)
+
+    return Distances(matrix, pull_back)
+
+
+def product(a: Float[Array, "n n"], b: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`a @ b`. A batched matmul spends a microsecond on each matrix, however tiny."""
+    if len(a) > CPU.UNROLL:
+        return matmul(a, b)
+    return _sum_over(lambda _, column, row: column[:, None] * row[None, :], None, a.T, b)
+
+
+def _over_features(
+    term: Callable[[Array, Any], Array], x: Array, weights: Array | None, per_pair: Any = None
+) -> Float[Array, "n n"]:
+    def one_feature(per_pair: Any, feature: Array, weight: Array | None) -> Array:
+        terms = term(feature[:, None] - feature[None, :], per_pair)
+        return (
+            terms if weight is None else jnp.where(weight == 0, 0 * feature[None], weight * terms)
+        )
+
+    return _sum_over(one_feature, per_pair, x.T, weights)
+
+
+def _over_points(
+    slope: Callable[[Array, Array], Array],
+    power: int,
+    x: Array,
+    weights: Array | None,
+    cotangent: Array,
+    per_pair: Array,
+) -> tuple[Array, Array | None]:
+    """`slope` takes half a difference, which cannot overflow, to the distance's derivative."""
+
+    def of_point(halves: Array, point: Array, cotangent: Array, per_pair: Array) -> Array:
+        return 2 * cotangent[:, None] * slope(halves - point[None, :], per_pair[:, None])
+
+    def of_weights(halves: Array, point: Array, *rest: Array) -> Array:
+        return of_point(halves, point, *rest) * (halves - point[None, :]) / power
+
+    operands = x / 2, x / 2, cotangent, per_pair
+    grad_x = weighted(_sum_over(of_point, *operands), weights)
+    return grad_x, None if weights is None else _sum_over(of_weights, *operands).sum(0)
+
+
+def _sum_over(term: Callable[..., Array], shared: Any, *operands: Any) -> Array:
+    """`sum_over`, with a schedule chosen for the whole batch of any `vmap`."""
+
+    def of_batch(problems: tuple[Any, Any]) -> Array:
+        rows, structure = jax.tree.flatten(problems[1])
+
+        def terms(*rows: Array) -> Array:
+            return jax.vmap(term)(problems[0], *structure.unflatten(rows))
+
+        return sum_over(terms, *(each.swapaxes(0, 1) for each in rows))
+
+    return as_batch(of_batch, (shared, operands))
