@@ -159,7 +159,7 @@ def _small(log: bool, is_cpu: bool, problem: Set, moves: list[bool]) -> tuple[Ar
         careful = functools.partial(by_autodiff, functools.partial(_careful, log), moves=moves)
         return in_float64(careful, problem, like)
 
-    if _is_euclidean(problem) and not is_cpu:
+    if _is_euclidean(problem) and (not is_cpu or problem.samples.x.shape[1] <= CPU.CROWDED):
         return at_any_gap()
     if is_cpu and not _is_euclidean(problem):
         result, doubtful = in_float64(if_apart, problem, (like, jnp.bool(False)))

@@ -5,6 +5,7 @@ themselves for as long as the winner beats the last known standing of the best o
 passes over all the samples, which cost the time, come once per round and as matmuls.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -111,7 +112,7 @@ class Progress(NamedTuple):
             factor=lax.dynamic_update_slice_in_dim(old.factor, rows, self.made, 0),
             explained=old.explained + sum(row * row for row in rows),
             size=old.size + sum(by * row * row for by, row in zip(amplified, rows, strict=True)),
-            nearest=jnp.minimum(old.nearest, distances.min(0)),
+            nearest=functools.reduce(jnp.minimum, distances, old.nearest),
             score=old.score.at[picks].set(-jnp.inf, mode="drop", wrap_negative_indices=False),
         )
         slots = self.made + lax.iota(jnp.int32, len(picks))

@@ -13,7 +13,6 @@ from jaxtyping import Bool, Float
 from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_int
 from jaxmask._core.entry import jitted, mask_from_host
-from jaxmask._core.float64 import in_float64
 from jaxmask._diversity import process
 from jaxmask._diversity.determinant import determinant_of
 from jaxmask._diversity.ensemble import Ensemble
@@ -24,7 +23,7 @@ from jaxmask._diversity.sources import KernelLike, resolve
 # Subsets are scored in batches whose samples and matrices hold about this many numbers.
 _BATCH_ENTRIES = 2**22
 # Subsets of unknown size are gathered into this much room if they all fit.
-_ROOM = 64
+_ROOM = 32
 
 
 def dpp_log_prob(
@@ -180,8 +179,7 @@ def _marginals(
 ) -> Array:
     samples = Ensemble.of(x, kernel, sample_axis, given, quality, log_quality, where)
     k = None if k is None else as_int("k", k, minimum=0)
-    zeros, largest = jnp.zeros_like(samples.quality[samples.given :]), process.largest_size(samples)
+    largest = process.largest_size(samples)
     if not 0 < (largest if k is None else k) <= largest:
-        return zeros
-    marginals = functools.partial(process.marginals, k)
-    return in_float64(marginals, samples, zeros, narrow=samples.has_dual)
+        return jnp.zeros_like(samples.quality[samples.given :])
+    return process.marginals(samples, k)

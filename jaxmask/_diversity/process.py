@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float
 
 from jaxmask._core.branching import only_if
 from jaxmask._core.directions import unit_rows
-from jaxmask._core.float64 import Doubt, quick_or_careful
+from jaxmask._core.float64 import Doubt, in_float64, quick_or_careful
 from jaxmask._core.precision import all_finite, matmul, nan_unless
 from jaxmask._diversity.conditioning import conditional_similarity, noise_of, projector
 from jaxmask._diversity.elementary import Circle, log_sum_of_minors, slope_of_minors
@@ -153,10 +153,8 @@ def log_normaliser(samples: Ensemble, k: int | None) -> Array:
     """Over all subsets, or those of size `k`, which is at least 1 and at most `largest_size`."""
 
     def quick(samples: Ensemble) -> tuple[Array, Doubt]:
-        process = Process.of(samples, k)
-        value, _, has_rank, doubtful = Normaliser.of(process, k, TRUSTED_EIGENVALUE)
-        doubtful |= ~has_rank | (process.excess > 0).any()
-        return value, Doubt(doubtful, doubtful)
+        _, normaliser, doubtful = _tried(samples, k)
+        return normaliser.value, Doubt(doubtful, doubtful)
 
     def careful(samples: Ensemble) -> Array:
         _, normaliser, is_sound = _solved(samples, k)
@@ -167,12 +165,21 @@ def log_normaliser(samples: Ensemble, k: int | None) -> Array:
     )
 
 
-def marginals(k: int | None, samples: Ensemble) -> Float[Array, " n"]:
-    process, normaliser, is_sound = _solved(samples, k)
-    result = jnp.where(normaliser.has_rank, process.marginals(normaliser.slope), 0)
+def marginals(samples: Ensemble, k: int | None) -> Float[Array, " n"]:
+    def careful(samples: Ensemble) -> Array:
+        process, normaliser, is_sound = _solved(samples, k)
+        result = jnp.where(normaliser.has_rank, process.marginals(normaliser.slope), 0)
+        return nan_unless(is_sound, result)
+
+    like = samples.quality[samples.given :]
+    redo = functools.partial(in_float64, careful, samples, like, narrow=samples.has_dual)
+    if samples.given:
+        result = redo()
+    else:
+        process, normaliser, doubtful = _tried(samples, k)
+        result = only_if(doubtful, redo, lambda: process.marginals(normaliser.slope))
     # Rounding may take a probability just outside its range, where its gradient still holds.
-    result += lax.stop_gradient(jnp.clip(result, 0, 1) - result)
-    return nan_unless(is_sound, result)
+    return result + lax.stop_gradient(jnp.clip(result, 0, 1) - result)
 
 
 def largest_size(samples: Ensemble) -> int:
@@ -181,7 +188,15 @@ def largest_size(samples: Ensemble) -> int:
     return min(count, samples.x.shape[1]) if samples.is_cosine else count
 
 
+def _tried(samples: Ensemble, k: int | None) -> tuple[Process, Normaliser, Array]:
+    """In the samples' own dtype, and whether that may not have been enough."""
+    process = Process.of(samples, k)
+    normaliser = Normaliser.of(process, k, TRUSTED_EIGENVALUE)
+    return process, normaliser, normaliser.doubtful | ~normaliser.has_rank | process.excess.any()
+
+
 def _solved(samples: Ensemble, k: int | None) -> tuple[Process, Normaliser, Array]:
+    """In the widest dtype there is, and whether that was enough."""
     process = Process.of(samples, k)
     normaliser = Normaliser.of(process, k, process.eps**_USABLE if k is None else 0.0)
     constant, slope = lax.stop_gradient((process, normaliser.slope))

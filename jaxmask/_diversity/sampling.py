@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ from jaxmask._diversity.sources import KernelLike, resolve
 _BATCH_ENTRIES = 2**22
 # A draw of unknown size takes the least of these rooms that holds it, or else room for any.
 _ROOMS = (32, 256)
+# Rounding may move the draws' probabilities by about this much in all, before float64 takes over.
+_ERROR = 1e-4
 
 
 def sample_dpp(
@@ -137,29 +139,49 @@ class _Mixture(NamedTuple):
         count, dtype = len(samples) - samples.given, samples.dtype
         rank = samples.x.shape[1] if samples.has_dual else count
         like = cls(jnp.zeros((count, rank), dtype), jnp.zeros((rank, k + 1) if k else rank, dtype))
-        decompose = functools.partial(cls._decomposed, k, dtype)
-        return in_float64(decompose, samples, like, narrow=samples.has_dual)
 
-    @classmethod
-    def _decomposed(cls, k: int | None, dtype: jnp.dtype, samples: Ensemble) -> _Mixture:
+        def careful(samples: Ensemble) -> _Mixture:
+            process = Process.of(samples, k)
+            values, vectors, has_rank = process.eigenpairs(k)
+            ridge = _ridge(process, values, k)
+
+            def marginals() -> Array:
+                slopes = 1 / (values + ridge) if k is None else Circle.of(values, vectors, k).slopes
+                return process.marginals(matmul(vectors * slopes[None, :], vectors.T))
+
+            is_sound = has_rank & all_finite(process.matrix) & process.are_certain(marginals)
+            mixture = cls._of_eigenpairs(process, values, vectors, ridge, k, dtype)
+            return mixture._replace(chances=jnp.where(is_sound, mixture.chances, 0))
+
+        redo = functools.partial(in_float64, careful, samples, like, narrow=samples.has_dual)
+        if samples.given or not samples.has_dual:
+            return redo()
         process = Process.of(samples, k)
         values, vectors, has_rank = process.eigenpairs(k)
-        ridge = jnp.exp(-2 * process.level) if k is None else 1 / radius(values, k)
-        chances = safe_divide(values, values + ridge)
+        ridge = _ridge(process, values, k)
+        # Each eigenvector errs by the largest eigenvalue's rounding over its own, and is drawn
+        # with the chance `value / (value + ridge)`.
+        error = process.eps * jnp.sum(values[-1] / (values + ridge))
+        doubtful = ~(error < _ERROR) | ~has_rank | process.excess.any()
+        quick = functools.partial(cls._of_eigenpairs, process, values, vectors, ridge, k, dtype)
+        return only_if(doubtful, redo, quick)
 
-        def marginals() -> Array:
-            slopes = (
-                safe_divide(chances, values) if k is None else Circle.of(values, vectors, k).slopes
-            )
-            return process.marginals(matmul(vectors * slopes[None, :], vectors.T))
-
-        is_sound = has_rank & all_finite(process.matrix) & process.are_certain(marginals)
-        if samples.has_dual:
-            of_samples = process.features_times(safe_divide(vectors, jnp.sqrt(values)[None]), dtype)
+    @classmethod
+    def _of_eigenpairs(
+        cls,
+        process: Process,
+        values: Array,
+        vectors: Array,
+        ridge: Array,
+        k: int | None,
+        dtype: Any,
+    ) -> _Mixture:
+        if process.samples.has_dual:
+            vectors = process.features_times(safe_divide(vectors, jnp.sqrt(values)[None]), dtype)
         else:
-            of_samples = jnp.where(process.scales[:, None] == 0, 0, vectors)
-        chances = chances if k is None else _given_their_number(chances, k)
-        return cls(of_samples, jnp.where(is_sound, chances, 0))
+            vectors = jnp.where(process.scales[:, None] == 0, 0, vectors)
+        chances = safe_divide(values, values + ridge)
+        return cls(vectors, chances if k is None else _given_their_number(chances, k))
 
     def choose(self, keys: Array) -> Bool[Array, "draws r"]:
         chances = self.chances
@@ -177,6 +199,11 @@ class _Mixture(NamedTuple):
         return lax.scan(decide, wanted, (uniforms.T, chances), reverse=True)[1].T
 
 
+def _ridge(process: Process, values: Array, k: int | None) -> Array:
+    """The eigenvalue whose vector has an even chance. With `k` any will do, if none underflows."""
+    return jnp.exp(-2 * process.level) if k is None else 1 / radius(values, k)
+
+
 def _given_their_number(chances: Float[Array, " r"], k: int) -> Float[Array, "r k+1"]:
     """For independent events: each one's chance, given how many occur up to and with it."""
 
@@ -192,7 +219,7 @@ def _given_their_number(chances: Float[Array, " r"], k: int) -> Float[Array, "r 
 def _draws(keys: Array, columns: Columns, chosen: Bool[Array, "draws r"], k: int | None) -> Array:
     sizes = chosen.sum(1, dtype=jnp.int32)
     largest = k or min(columns.vectors.shape)
-    order = jnp.argsort(~chosen, axis=1).astype(jnp.int32)
+    order = lax.top_k(chosen.astype(jnp.float32), largest)[1]
 
     def with_room(room: int) -> Array:
         most = max(_BATCH_ENTRIES // (room * (room + pool_size(room)) + 64 * pool_size(room)), 1)

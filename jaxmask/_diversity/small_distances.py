@@ -13,11 +13,12 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxmask._core.batching import as_batch
+from jaxmask._core.branching import only_if
 from jaxmask._core.directions import weighted
 from jaxmask._core.precision import matmul, power_of_two_below, safe_divide, sign
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.logdet import diagonal
-from jaxmask._ops.reduce import sum_over
+from jaxmask._ops.reduce import any_of, sum_over
 from jaxmask._ops.tuning import CPU
 
 # The Gram formula is trusted while it loses at most five bits to cancellation.
@@ -28,35 +29,62 @@ class Distances(NamedTuple):
     """`pull_back` takes a symmetric cotangent to the gradients in the points and the weights."""
 
     matrix: Float[Array, "n n"]
-    pull_back: Callable[[Array], tuple[Array, Array | None]]
+    pull_back: Callable[..., tuple[Array, Array | None]]
 
 
 def apart(
-    metric: Metric, x: Array, weights: Array | None, needed: Bool[Array, "n n"], margin: float
-) -> tuple[Distances, Bool[Array, "n n"]]:
-    """Distances for points that are apart, and which of the `needed` pairs are not."""
+    metric: Metric, x: Array, weights: Array | None, counts: Bool[Array, " n"], margin: float
+) -> tuple[Distances, Bool[Array, "*pairs"]]:
+    """Distances for points that are apart, and flags if some are not, of those that count."""
+
+    def needed() -> Array:  # a function, as `norms` is, so that no branch is handed another matrix
+        return counts[:, None] & counts[None, :] & ~jnp.eye(len(x), dtype=bool)
+
     if metric == "manhattan":
         matrix = _over_features(lambda gap, _: jnp.abs(gap), x, weights)
 
         def of_differences(cotangent: Array) -> tuple[Array, Array | None]:
             return _over_points(lambda gap, _: sign(gap), 1, x, weights, cotangent, matrix)
 
-        return Distances(matrix, of_differences), needed & (matrix == 0)
+        return Distances(matrix, of_differences), needed() & (matrix == 0)
 
-    x = x - x[:1]
-    products = matmul(weighted(x, weights), x.T)
-    norms = diagonal(products)[:, None] + diagonal(products)[None, :]
-    squares, info = norms - 2 * products, jnp.finfo(x.dtype)
-    trusted = squares > jnp.maximum(_CANCELLATION / margin * norms, info.tiny / info.eps)
-    squares = jnp.where(needed, squares, 0 * norms)  # which shows a point that is not finite
-    matrix = jnp.sqrt(squares) if metric == "euclidean" else squares
+    centred = x - x[:1]
+    products = matmul(weighted(centred, weights), centred.T)
+    lengths, info = diagonal(products), jnp.finfo(x.dtype)
+
+    def norms() -> Array:
+        return lengths[:, None] + lengths[None, :]
+
+    def cancels(share: float) -> Array:
+        least = jnp.maximum(share / margin * norms(), info.tiny / info.eps)
+        return needed() & ~(norms() - 2 * products > least)
+
+    def from_squares(squares: Array) -> Array:
+        return jnp.sqrt(squares) if metric == "euclidean" else squares
+
+    def by_products() -> Array:
+        # The zeros show a point that is not finite.
+        return from_squares(jnp.where(needed(), norms() - 2 * products, 0 * norms()))
+
+    def by_differences() -> Array:
+        return from_squares(_over_features(lambda gap, _: gap * gap, x, weights))
+
+    if len(x) <= 2 * CPU.SMALL_SET:
+        matrix, doubts = by_products(), cancels(_CANCELLATION)
+    else:
+        # A larger set is worth a second branch, because clusters need differences only here. The
+        # gradient subtracts the points, not their squares, and so loses half the bits.
+        is_clustered, doubts = any_of(cancels(_CANCELLATION), cancels(_CANCELLATION**2))
+        matrix = only_if(is_clustered, by_differences, by_products)
 
     def of_products(cotangent: Array) -> tuple[Array, Array | None]:
-        pulls = 2 * safe_divide(cotangent, matrix) if metric == "euclidean" else 4 * cotangent
-        grad_x = pulls.sum(1, keepdims=True) * x - matmul(pulls, x)
-        return weighted(grad_x, weights), None if weights is None else (grad_x * x).sum(0) / 2
+        pulls = 2 * cotangent / matrix if metric == "euclidean" else 4 * cotangent
+        pulls = jnp.where(needed(), pulls, 0)
+        laplacian = jnp.where(jnp.eye(len(x), dtype=bool), pulls.sum(1, keepdims=True), -pulls)
+        grad_x = matmul(laplacian, centred)
+        return weighted(grad_x, weights), None if weights is None else (grad_x * centred).sum(0) / 2
 
-    return Distances(matrix, of_products), needed & ~trusted
+    return Distances(matrix, of_products), doubts
 
 
 def euclidean(x: Array, weights: Array | None, scale: Array) -> Distances:
@@ -73,18 +101,11 @@ def euclidean(x: Array, weights: Array | None, scale: Array) -> Distances:
     fits = fine < jnp.inf
     matrix = jnp.sqrt(jnp.where(fits, fine, coarse)) * jnp.where(fits, small, large)
 
-    def pull_back(cotangent: Array) -> tuple[Array, Array | None]:
+    def pull_back(cotangent: Array, *pushes: Array) -> tuple[Array, Array | None]:
         inverse = safe_divide(jnp.full_like(matrix, 2), matrix)
-        return _over_points(jnp.multiply, 2, x, weights, cotangent, inverse)
+        return _over_points(jnp.multiply, 2, x, weights, cotangent, inverse, *pushes)
 
     return Distances(matrix, pull_back)
-
-
-def product(a: Float[Array, "n n"], b: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """`a @ b`. A batched matmul spends a microsecond on each matrix, however tiny."""
-    if len(a) > CPU.UNROLL:
-        return matmul(a, b)
-    return _sum_over(lambda _, column, row: column[:, None] * row[None, :], None, a.T, b)
 
 
 def _over_features(
@@ -106,8 +127,12 @@ def _over_points(
     weights: Array | None,
     cotangent: Array,
     per_pair: Array,
+    *pushes: Array,
 ) -> tuple[Array, Array | None]:
-    """`slope` takes half a difference, which cannot overflow, to the distance's derivative."""
+    """`slope` takes half a difference, which cannot overflow, to the distance's derivative.
+
+    `pushes` are two matrices, to add the first's transpose times the second in the same pass.
+    """
 
     def of_point(halves: Array, point: Array, cotangent: Array, per_pair: Array) -> Array:
         return 2 * cotangent[:, None] * slope(halves - point[None, :], per_pair[:, None])
@@ -115,9 +140,13 @@ def _over_points(
     def of_weights(halves: Array, point: Array, *rest: Array) -> Array:
         return of_point(halves, point, *rest) * (halves - point[None, :]) / power
 
-    operands = x / 2, x / 2, cotangent, per_pair
-    grad_x = weighted(_sum_over(of_point, *operands), weights)
-    return grad_x, None if weights is None else _sum_over(of_weights, *operands).sum(0)
+    def with_push(shared: tuple[Array, Any], *rest: Array) -> Array:
+        pull = weighted(of_point(shared[0], *rest[:3]), shared[1])
+        return pull + rest[3][:, None] * rest[4][None, :] if pushes else pull
+
+    halves, operands = x / 2, (x / 2, cotangent, per_pair)
+    grad_x = _sum_over(with_push, (halves, weights), *operands, *pushes)
+    return grad_x, None if weights is None else _sum_over(of_weights, halves, *operands).sum(0)
 
 
 def _sum_over(term: Callable[..., Array], shared: Any, *operands: Any) -> Array:

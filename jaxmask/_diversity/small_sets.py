@@ -11,14 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxmask._core.precision import matmul
 from jaxmask._diversity import small_distances
 from jaxmask._diversity.kernels import DistanceKernel
 from jaxmask._diversity.near_duplicates import CLOSE, assemble, escapes
-from jaxmask._diversity.small_distances import Distances, product
+from jaxmask._diversity.small_distances import Distances
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.logdet import INVERT, TRUSTED_EIGENVALUE, Factored, determinant, diagonal
-from jaxmask._ops.reduce import lowest
 
 
 class SmallSet(NamedTuple):
@@ -45,11 +43,10 @@ class Formula(NamedTuple):
         `margin` is how much more than usual each step may magnify rounding errors.
         """
         x, weights, scale, gain, ridge, _ = samples
-        needed = (gain[:, None] * gain[None, :] != 0) & ~jnp.eye(len(x), dtype=bool)
-        distances, doubts = small_distances.apart(self.metric, x, weights, needed, margin)
+        distances, doubts = small_distances.apart(self.metric, x, weights, gain != 0, margin)
         similarity = self.kernel.profile(distances.matrix / scale)
         log_det, inverse = INVERT(assemble(similarity, gain, ridge))
-        doubts |= ~(jnp.abs(inverse) < margin / TRUSTED_EIGENVALUE) | jnp.isnan(log_det)
+        doubts |= ~(diagonal(inverse)[None, :] < margin / TRUSTED_EIGENVALUE) | jnp.isnan(log_det)
         factored = Factored.regular(log_det, inverse)
         return *self._with_gradient(samples, distances, similarity, factored), doubts.any()
 
@@ -66,20 +63,22 @@ class Formula(NamedTuple):
 
         index, identity = lax.iota(jnp.int32, len(x)), jnp.eye(len(x), dtype=x.dtype)
         earlier = (index[None, :] < index[:, None]) & (gain[:, None] * gain[None, :] != 0)
-        gap, parent = _nearest(jnp.where(earlier, complement, jnp.inf))
+        gaps = jnp.where(earlier, complement, jnp.inf)
+        gap = gaps.min(1)
+        parent = jnp.where(gaps > gap[:, None], len(x) - 1, index[None, :]).min(1)
         is_parent = earlier & (parent[:, None] == index[None, :])
         subtract = jnp.where(is_parent & (gap < CLOSE)[:, None], -1, identity)
-        matrix = _conditioned(assemble(similarity, gain, ridge), complement, subtract, gap)
+        matrix = _conditioned(assemble(similarity, gain, ridge), complement, parent, gap)
 
         # The row of an exact copy has vanished. A 1 stands in, as it does in a row of zeros.
         null = ((gap == 0) | ((gain == 0) & (ridge == 0))).astype(x.dtype)
-        log_det, inverse = INVERT(matrix + identity * null[None, :])
-        inverse = product(subtract.T, product(inverse, subtract))
+        log_det, inverse = INVERT(matrix + identity * null[None, :], subtract)
         factored = Factored(log_det, inverse, null.sum(), (null[:, None] * subtract).sum(0))
 
         def push(cotangent: Array) -> Array:
-            away = jnp.where(is_parent & (distances.matrix == 0), cotangent, 0)
-            return identity * away.sum(1, keepdims=True) - away
+            is_copy = is_parent & (distances.matrix == 0)
+            away = jnp.where(is_copy, cotangent, 0).at[index, parent].get(mode="promise_in_bounds")
+            return jnp.where(is_copy, -1, identity) * away[:, None]
 
         return self._with_gradient(samples, distances, similarity, factored, push)
 
@@ -105,9 +104,8 @@ class Formula(NamedTuple):
         value, slope = determinant(self.log, factored.inverse, factored, log_factor)
         cotangent = slope * (gain[:, None] * gain[None, :]) * self.kernel.slope(similarity) / scale
         cotangent = jnp.where(jnp.eye(len(x), dtype=bool), 0, cotangent)
-        grad_x, grad_weights = distances.pull_back(cotangent)
-        if push is not None:
-            grad_x += matmul(push(cotangent).T, escapes(x.shape, x.dtype))
+        pushes = () if push is None else (push(cotangent), escapes(x.shape, x.dtype))
+        grad_x, grad_weights = distances.pull_back(cotangent, *pushes)
         moved = jnp.where(distances.matrix == jnp.inf, 0, cotangent * distances.matrix)
         return value, SmallSet(
             x=grad_x,
@@ -119,15 +117,15 @@ class Formula(NamedTuple):
         )
 
 
-def _nearest(gaps: Float[Array, "n n"]) -> tuple[Array, Array]:
-    gap, parent = lowest(gaps, [lax.iota(jnp.int32, len(gaps))[None, :]], (1,), break_ties=True)
-    return gap[:, 0], parent[:, 0]
-
-
-def _conditioned(matrix: Array, complement: Array, subtract: Array, gap: Array) -> Array:
-    """`subtract @ matrix @ subtract.T`, in which the row of a close point sums to zero."""
+def _conditioned(matrix: Array, complement: Array, parent: Array, gap: Array) -> Array:
+    """The matrix with each close point's parent subtracted from its row and column."""
     is_close = gap < CLOSE
-    differences = -product(product(subtract, complement), subtract.T)
+
+    def subtract(rows: Array) -> Array:
+        theirs = rows.at[parent].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.where(is_close[:, None], rows - theirs, rows)
+
+    differences = -subtract(subtract(complement).T)
     # An entry errs by `eps * size`, and is itself about the two gaps' product over `size`. Where
     # that is less, it is dropped. Either error moves the determinant by no more than about `eps`.
     own, root = jnp.where(is_close, gap, 0), jnp.where(is_close, jnp.sqrt(gap), 1)

@@ -1,5 +1,6 @@
 """A semidefinite matrix's eigenvalues, which of them are rounding errors, and their entropy."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jaxtyping import Float
 
 from jaxmask._core.derivatives import custom_vjp, first_order_only
 from jaxmask._core.precision import matmul, safe_divide
+from jaxmask._ops.eigh import eigenvectors
 
 
 class Spectrum(NamedTuple):
@@ -39,19 +41,24 @@ class Spectrum(NamedTuple):
         return error * safe_divide(error, jnp.maximum(values, error))
 
 
-def _eigenpairs(matrix: Array) -> tuple[Spectrum, Array]:
+def _eigenpairs(amid: int, matrix: Array) -> tuple[Spectrum, Array]:
     """The solver's values err beside the largest; Rayleigh quotients only beside the entries."""
-    vectors, _ = lax.linalg.eigh(matrix, symmetrize_input=False)
+    vectors = eigenvectors(matrix, amid=amid)
     values = jnp.sum(vectors * matmul(matrix, vectors), 0)
     return Spectrum(values, matmul(jnp.diagonal(matrix), vectors * vectors)), vectors
 
 
-def _backward(vectors: Array, cotangent: Spectrum) -> tuple[Any]:
+def _backward(amid: int, vectors: Array, cotangent: Spectrum) -> tuple[Any]:
     """Autodiff would go through the eigenvectors, whose derivative is infinite at a repeat."""
     return (matmul(vectors * cotangent.values[None, :], vectors.T),)
 
 
-spectrum = custom_vjp(first_order_only("vendi_score", _eigenpairs), _backward)
+def _forward(amid: int, matrix: Array) -> tuple[Spectrum, Array]:
+    return first_order_only("vendi_score", functools.partial(_eigenpairs, amid))(matrix)
+
+
+# `spectrum(amid, matrix)`, where `amid` is how many multiply-adds it took to make the matrix.
+spectrum = custom_vjp(_forward, _backward, static=1)
 
 
 def renyi_entropy(values: Array, real: Array, order: Array) -> Array:

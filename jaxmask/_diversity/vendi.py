@@ -143,7 +143,7 @@ def _of_corpus(
 
     def score(problem: tuple[GramSum, Array]) -> Array:
         matrix, count = totals(problem[0])
-        eigen = spectrum(matrix)
+        eigen = spectrum(0, matrix)
         noise = eigen.noise(LONGEST_SUM**0.5 * float(jnp.finfo(matrix.dtype).eps), sample_eps)
         return _of_spectrum(eigen, noise, count, problem[1])[0]
 
@@ -191,7 +191,7 @@ def _of_spectrum(
 def _score(slack: float | None, sample_eps: float, samples: _Weighted) -> tuple[Array, Doubt]:
     """The score, and whether the eigenvalues' errors might matter."""
     x, kernel, weights, order = samples
-    eigen = spectrum(samples.matrix())
+    eigen = spectrum(x.size * x.shape[1] * samples.has_dual, samples.matrix())
     terms = min(max(x.shape), LONGEST_SUM) if isinstance(kernel, CosineKernel) else 1
     # A given matrix was rounded as the samples were.
     eps = sample_eps if kernel is None else float(jnp.finfo(order.dtype).eps)

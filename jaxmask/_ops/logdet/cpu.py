@@ -1,5 +1,6 @@
 """A recursion of matmuls, which on a CPU are several times faster than LAPACK's solves."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,7 +15,10 @@ from jaxmask._ops.logdet.xla import from_root
 from jaxmask._ops.tuning import CPU
 
 
-def invert(matrix: Array) -> tuple[Array, Array]:
+def invert(matrix: Array, around: Array | None = None) -> tuple[Array, Array]:
+    if around is not None:
+        log_det, inverse = invert(matrix)
+        return log_det, _product(around.T, _product(inverse, around))
     size = len(matrix)
     if size <= CPU.TINY_MATRIX:
         return as_batch(_invert_tiny, matrix)
@@ -27,8 +31,15 @@ def invert(matrix: Array) -> tuple[Array, Array]:
     return log_det, inverse[:size, :size]
 
 
+def _product(a: Array, b: Array) -> Array:
+    """`a @ b`. Under `vmap` a matmul spends most of a microsecond on each matrix, however tiny."""
+    if len(b) > CPU.UNROLL:
+        return matmul(a, b)
+    return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
+
+
 def _invert_tiny(matrices: Array) -> tuple[Array, Array]:
-    if len(matrices) >= CPU.LANES:
+    if len(matrices) >= CPU.LANES or matrices.shape[1] <= CPU.TINY_MATRIX // 2:
         return sweep.invert(matrices)
     return jax.vmap(lambda matrix: from_root(_leaf_root(matrix)))(matrices)
 

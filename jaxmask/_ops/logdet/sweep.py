@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
-
-from jaxmask._core.sharding import vary_alike
 
 
 class _Pivot(NamedTuple):
@@ -26,12 +25,13 @@ def invert(matrices: Float[Array, "matrices n n"]) -> tuple[Array, Array]:
         value = lax.dynamic_index_in_dim(row, k)
         return _Pivot(jnp.where(index == k, -1, row) * lax.rsqrt(value), value[0])
 
-    def sweep(state: tuple[Array, _Pivot], k: Array) -> tuple[tuple[Array, _Pivot], Array]:
-        swept, pivot = state
+    def sweep(k: Array, state: tuple[Array, _Pivot, Array]) -> tuple[Array, _Pivot, Array]:
+        swept, pivot, log_det = state
         in_cross = (index == k)[:, None] | (index == k)[None]
         swept = jnp.where(in_cross, 0, swept) - pivot.row[:, None] * pivot.row[None]
-        return (swept, pivot_of(swept, k + 1)), pivot.value
+        return swept, pivot_of(swept, k + 1), log_det + jnp.log(pivot.value)
 
-    (swept,) = vary_alike(jnp.moveaxis(matrices, 0, -1))
-    (swept, _), pivots = lax.scan(sweep, (swept, pivot_of(swept, 0)), index[:, 0])
-    return jnp.log(pivots).sum(0), -jnp.moveaxis(swept, -1, 0)
+    swept = jnp.moveaxis(matrices, 0, -1)
+    start = swept, pivot_of(swept, 0), jnp.zeros_like(swept[0, 0])
+    swept, _, log_det = lax.fori_loop(np.int32(0), np.int32(size), sweep, start)
+    return log_det, -jnp.moveaxis(swept, -1, 0)

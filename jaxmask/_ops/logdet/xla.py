@@ -6,10 +6,11 @@ from jax import Array, lax
 from jaxmask._core.precision import matmul
 
 
-def invert(matrix: Array) -> tuple[Array, Array]:
+def invert(matrix: Array, around: Array | None = None) -> tuple[Array, Array]:
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return from_root(lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True).T)
+    right = jnp.eye(len(matrix), dtype=matrix.dtype) if around is None else around
+    solved = lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
+    return 2 * jnp.log(diagonal(lower)).sum(), matmul(solved.T, solved)
 
 
 def from_root(root: Array) -> tuple[Array, Array]:
