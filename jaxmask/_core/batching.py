@@ -1,6 +1,7 @@
-"""Many tiny problems in one call, for code that lays them out better than `vmap` would."""
+"""Choosing how many problems share a call: all those of a `vmap`, or as many as memory likes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,21 @@ from jax import Array, lax
 
 T = TypeVar("T")
 Problem = TypeVar("Problem")
+_BATCH_ENTRIES = 2**22
+
+
+def in_batches(fn: Callable[[Any], T], problems: Any, *, entries: int) -> T:
+    """`fn(problems)`, for few enough at a time, given how many numbers each one holds meanwhile.
+
+    The batches are equal, the last filled up with repeats, so that `fn` is compiled once.
+    """
+    count = len(jax.tree.leaves(problems)[0])
+    batches = math.ceil(count / max(_BATCH_ENTRIES // entries, 1))
+    if batches <= 1:
+        return fn(problems)
+    rows = jnp.arange(batches * math.ceil(count / batches)).reshape(batches, -1) % count
+    results = lax.map(jax.checkpoint(fn), jax.tree.map(lambda x: x[rows], problems))
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], results)
 
 
 def as_batch(fn: Callable[[Problem], T], problem: Problem) -> T:

@@ -19,7 +19,7 @@ from jaxmask._diversity import near_duplicates
 from jaxmask._diversity.conditioning import without_dependent_given
 from jaxmask._diversity.kernels import DistanceKernel
 from jaxmask._diversity.matrices import Set, matrix_of
-from jaxmask._diversity.process import log_normaliser
+from jaxmask._diversity.normaliser import log_normaliser
 from jaxmask._diversity.small_sets import Formula, SmallSet
 from jaxmask._ops.logdet import Factored, determinant, factor, factor_or_doubt
 from jaxmask._ops.tuning import CPU, Accelerator
@@ -77,7 +77,7 @@ def _low_rank(log: bool, problem: Set) -> Array:
         # This is a multiple of the normaliser, which takes scores far beyond a Gram matrix's range.
         log_jitter = jnp.log(jnp.where(jitter == 0, 1, jitter))
         scaled = replace(samples, log_quality=samples.log_quality - log_jitter / 2)
-        value = log_normaliser(scaled, None) + (extra + samples.x.shape[1]) * log_jitter
+        value = log_normaliser(scaled) + (extra + samples.x.shape[1]) * log_jitter
         value = value + log_factor if log else jnp.exp(value + log_factor)
         if samples.kept is not None:
             value = jnp.where(extra > 0, value, determinant_of(problem.within_rank(), log=log))

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import replace
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxmask._core.branching import only_if
-from jaxmask._core.checks import ArrayLike, as_int
+from jaxmask._core.checks import ArrayLike, as_int, as_mask
 from jaxmask._core.entry import jitted, mask_from_host
-from jaxmask._diversity import process
-from jaxmask._diversity.determinant import determinant_of
 from jaxmask._diversity.ensemble import Ensemble
 from jaxmask._diversity.kernels import InverseKernel, Kernel, with_device_leaves
-from jaxmask._diversity.matrices import Set
+from jaxmask._diversity.normaliser import Normaliser, from_normaliser
+from jaxmask._diversity.process import Process, largest_size
 from jaxmask._diversity.sources import KernelLike, resolve
-
-# Subsets are scored in batches whose samples and matrices hold about this many numbers.
-_BATCH_ENTRIES = 2**22
-# Subsets of unknown size are gathered into this much room if they all fit.
-_ROOM = 32
+from jaxmask._diversity.subsets import log_volumes
 
 
 def dpp_log_prob(
@@ -106,64 +98,30 @@ def _log_prob(
     samples = Ensemble.of(x, kernel, sample_axis, given, quality, log_quality, where)
     k = None if k is None else as_int("k", k, minimum=0)
     subsets, batch = _as_subsets(subset, samples)
-    sizes, largest = subsets.sum(1), process.largest_size(samples)
-    possible = sizes <= largest if k is None else (sizes == k) & (k <= largest)
-    room = largest if k is None else k
-    if not 0 < room <= largest or not subsets.size:
-        return jnp.where(possible, 0, -jnp.inf).astype(samples.dtype).reshape(batch)
-    if k and samples.log_quality is not None:
-        # A common factor cancels, and is better taken out before it is rounded.
-        is_free = samples.mask & (jnp.arange(len(samples)) >= samples.given)
-        top = lax.stop_gradient(samples.log_quality).max(where=is_free, initial=-jnp.inf)
-        shift = jnp.where(is_free & jnp.isfinite(top), top, 0)
-        samples = replace(samples, log_quality=samples.log_quality - shift)
+    largest = largest_size(samples)
+    if not 0 < (largest if k is None else k) <= largest or not subsets.size:
+        is_certain = ~subsets.any(1) & (not k)
+        return jnp.where(is_certain, 0, -jnp.inf).astype(samples.dtype).reshape(batch)
 
-    in_room = functools.partial(_log_volumes, samples, subsets)
-    if k is None and room > 2 * _ROOM:
-        volumes = only_if((sizes > _ROOM).any(), lambda: in_room(room), lambda: in_room(_ROOM))
-    else:
-        volumes = in_room(room)
-    total = process.log_normaliser(samples, k)
-    possible &= ~jnp.isneginf(total)
-    return jnp.where(
-        possible | jnp.isnan(total), volumes - jnp.where(jnp.isneginf(total), 0, total), -jnp.inf
-    ).reshape(batch)
+    def read(process: Process, normaliser: Normaliser, subsets: Array, floor: float) -> Any:
+        volumes, singular = log_volumes(process, subsets, k, floor)
+        return jnp.where(normaliser.has_rank, volumes - normaliser.value, -jnp.inf), singular.any()
+
+    like = jnp.zeros(len(subsets), samples.dtype)
+    return from_normaliser(read, samples, k, subsets, like).reshape(batch)
 
 
 def _as_subsets(subset: ArrayLike, samples: Ensemble) -> tuple[Bool[Array, "m n"], tuple[int, ...]]:
     subsets, count = jnp.asarray(subset), len(samples) - samples.given
-    if subsets.shape[-1:] != (count,) or (
-        subsets.size and jnp.issubdtype(subsets.dtype, jnp.inexact)
-    ):
-        raise (TypeError if subsets.shape[-1:] == (count,) else ValueError)(
-            f"`subset` must have one bool for each of the {count} samples, got {subsets.dtype} of "
-            f"shape {subsets.shape}. For indices, pass `jax.nn.one_hot(indices, {count}).any(-2)`."
+    if subsets.shape[-1:] != (count,):
+        raise ValueError(
+            f"`subset` must have one bool for each of the {count} samples, got shape "
+            f"{subsets.shape}. For indices, pass `jax.nn.one_hot(indices, {count}).any(-2)`."
         )
-    batch = subsets.shape[:-1]
-    return lax.collapse(subsets[None], 0, -1).astype(bool) & samples.mask[
-        None, samples.given :
-    ], batch
-
-
-def _log_volumes(samples: Ensemble, subsets: Bool[Array, "m n"], room: int) -> Float[Array, " m"]:
-    """Each subset's log determinant, from its first `room` samples."""
-    zero, given = jnp.zeros((), samples.dtype), samples.given
-
-    def one(subset: Array) -> Array:
-        # The stable sort puts the members first, and leaves distinct samples in the spare room.
-        rows = lax.top_k(subset.astype(jnp.float32), room)[1]
-        members = samples.take(jnp.concatenate([lax.iota(rows.dtype, given), given + rows]), given)
-        members = members.only(jnp.pad(subset[rows], (given, 0), constant_values=True))
-        return determinant_of(Set(members, zero, zero), log=True)
-
-    features = 0 if samples.kernel is None else samples.x.shape[1]
-    most = max(_BATCH_ENTRIES // ((given + room) * (given + room + features)), 1)
-    if len(subsets) <= most:
-        return jax.vmap(one)(subsets)
-    batches = -(-len(subsets) // most)
-    padded = jnp.pad(subsets, ((0, -len(subsets) % batches), (0, 0)))
-    volumes = lax.map(jax.checkpoint(jax.vmap(one)), padded.reshape(batches, -1, padded.shape[1]))
-    return volumes.ravel()[: len(subsets)]
+    rows = lax.collapse(subsets[None], 0, -1)
+    return as_mask("subset", rows, rows.shape) & samples.mask[None, samples.given :], subsets.shape[
+        :-1
+    ]
 
 
 @jitted("sample_axis", "k", kernel=with_device_leaves, where=mask_from_host)
@@ -179,7 +137,14 @@ def _marginals(
 ) -> Array:
     samples = Ensemble.of(x, kernel, sample_axis, given, quality, log_quality, where)
     k = None if k is None else as_int("k", k, minimum=0)
-    largest = process.largest_size(samples)
+    zeros, largest = jnp.zeros_like(samples.quality[samples.given :]), largest_size(samples)
     if not 0 < (largest if k is None else k) <= largest:
-        return jnp.zeros_like(samples.quality[samples.given :])
-    return process.marginals(samples, k)
+        return zeros
+
+    def read(process: Process, normaliser: Normaliser, *_: Any) -> tuple[Array, Array]:
+        marginals = process.marginals(normaliser.slope)
+        return jnp.where(normaliser.has_rank, marginals, 0), jnp.bool(False)
+
+    result = from_normaliser(read, samples, k, None, zeros)
+    # Rounding may take a probability just outside its range, where its gradient still holds.
+    return result + lax.stop_gradient(jnp.clip(result, 0, 1) - result)

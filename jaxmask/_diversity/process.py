@@ -1,33 +1,29 @@
-"""The likelihood matrix of a determinantal point process, and the sum of its subsets' volumes.
+"""The likelihood matrix of a determinantal point process, scaled to fit its dtype.
 
 Qualities may differ by more than any dtype can hold in one matrix. So they are measured from a
 *level*, that of the last sample that there is room for. Those far above it are certain to be drawn,
 and lowering them to a ceiling changes nothing but a factor, as long as they stay certain.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxmask._core.branching import only_if
 from jaxmask._core.directions import unit_rows
-from jaxmask._core.float64 import Doubt, in_float64, quick_or_careful
 from jaxmask._core.precision import all_finite, matmul, nan_unless
 from jaxmask._diversity.conditioning import conditional_similarity, noise_of, projector
-from jaxmask._diversity.elementary import Circle, log_sum_of_minors, slope_of_minors
 from jaxmask._diversity.ensemble import Ensemble
 from jaxmask._ops.gram import gram, map_rows
-from jaxmask._ops.logdet import INVERT, TRUSTED_EIGENVALUE, determinant, diagonal, factor_or_doubt
+from jaxmask._ops.logdet import INVERT, diagonal
 
-# As powers of the rounding unit: the inverse of the ceiling, which is also how uncertain a lowered
-# sample may be; and the least eigenvalue that is of use, beside the diagonal.
+# As a power of the rounding unit, the inverse of the ceiling, and how uncertain a sample may be
+# once it is lowered to that.
 _CEILING = 0.3
-_USABLE = 0.75
 
 
 class Process(NamedTuple):
@@ -37,7 +33,9 @@ class Process(NamedTuple):
         scales: What is left of each quality.
         excess: By how much each log quality was lowered.
         size: The trace, with no sample counted for more than the level.
-        projector: In the dual, what takes the given samples' span out.
+        squares: The kernel matrix's diagonal, less what the given samples explain.
+        similarity: That whole matrix, except in the dual.
+        projector: In the dual, what takes the given samples' span out of a direction.
     """
 
     samples: Ensemble
@@ -46,6 +44,8 @@ class Process(NamedTuple):
     level: Array
     excess: Float[Array, " n"]
     size: Array
+    squares: Float[Array, " n"]
+    similarity: Float[Array, "n n"] | None
     projector: Float[Array, "d d"] | None
 
     @classmethod
@@ -58,21 +58,29 @@ class Process(NamedTuple):
         else:
             squares = diagonal(matrix)
         scales, *rest = _levelled(samples, squares, k, largest_size(samples))
-        return cls(samples, scales[:, None] * matrix * scales[None, :], scales, *rest, None)
+        return cls(
+            samples,
+            scales[:, None] * matrix * scales[None, :],
+            scales,
+            *rest,
+            squares,
+            matrix,
+            None,
+        )
 
     @classmethod
     def _dual(cls, samples: Ensemble, k: int | None) -> "Process":
         if samples.given:
             basis = projector(samples)
             squares = _over_rows(samples, lambda rows: jnp.square(matmul(rows, basis)).sum(1))
-            squares, room = jnp.where(squares <= noise_of(samples), 0, squares), _rank(basis)
+            squares, room = jnp.where(squares <= noise_of(samples), 0, squares), rank_of(basis)
         else:
             squares = map_rows(lambda rows: jnp.sign(jnp.abs(rows).max(1)), samples.x)
             basis, room = None, samples.x.shape[1]
         scales, *rest = _levelled(samples, squares.astype(samples.dtype), k, room)
         matrix = gram(samples.x[samples.given :], scales, normalise=True)
         matrix = matrix if basis is None else matmul(basis, matmul(matrix, basis))
-        return cls(samples, matrix, scales, *rest, basis)
+        return cls(samples, matrix, scales, *rest, squares, None, basis)
 
     @property
     def eps(self) -> float:
@@ -89,6 +97,20 @@ class Process(NamedTuple):
         values = jnp.where(values <= noise, 0, values)
         has_rank = jnp.bool(True) if k is None else ~(values[-k] <= moved)
         return jnp.where(has_rank, values, 1), vectors, has_rank
+
+    def log_qualities(self) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
+        """They are 0 for the samples that add no volume, which the second result marks."""
+        given, scores = self.samples.given, self.samples.log_quality
+        quality, scores = self.samples.quality[given:], 0 if scores is None else scores[given:]
+        is_zero = (quality == 0) | (self.squares == 0)
+        return jnp.log(jnp.where(is_zero, 1, quality)) + scores, is_zero
+
+    def similarity_among(self, rows: Int[Array, " m"]) -> Float[Array, "m m"]:
+        if self.similarity is not None:
+            return self.similarity[rows[:, None], rows[None, :]]
+        directions = unit_rows(self.samples.x[self.samples.given + rows].astype(self.matrix.dtype))
+        directions = directions if self.projector is None else matmul(directions, self.projector)
+        return matmul(directions, directions.T)
 
     def features_times(self, right: Float[Array, "d m"], dtype: np.dtype) -> Float[Array, "n m"]:
         """In the dual, `A @ right`, where `matrix` is `A.T @ A`."""
@@ -118,90 +140,10 @@ class Process(NamedTuple):
         return only_if(lowered.any(), check, lambda: jnp.bool(True))
 
 
-class Normaliser(NamedTuple):
-    """The log of the sum of the subsets' volumes, and its gradient in the process's matrix.
-
-    Attributes:
-        has_rank: Whether any subset has a volume. If not, the others are finite and mean nothing.
-        doubtful: Whether the matrix is too ill conditioned for the `floor` that was asked for.
-    """
-
-    value: Array
-    slope: Float[Array, "r r"]
-    has_rank: Bool[Array, ""]
-    doubtful: Bool[Array, ""]
-
-    @classmethod
-    def of(cls, process: Process, k: int | None, floor: float) -> "Normaliser":
-        matrix, level, lowered = process.matrix, process.level, 2 * process.excess.sum()
-        if k is None:
-            # The given samples' span gets eigenvalues of 1, which add nothing.
-            identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-            free = identity if process.projector is None else process.projector
-            matrix += jnp.exp(-2 * level) * free + (identity - free)
-            factored, doubtful = factor_or_doubt(matrix, floor)
-            value, slope = determinant(True, matrix, factored, 2 * _rank(free) * level + lowered)
-            return cls(value, slope, jnp.bool(True), doubtful)
-        values, vectors, has_rank = process.eigenpairs(k)
-        circle = Circle.of(values, vectors, k)
-        value = log_sum_of_minors(matrix, circle) + 2 * k * level + lowered
-        doubtful = ~(floor * values[-1] * circle.slopes.max() < 4)
-        return cls(value, slope_of_minors(matrix, circle), has_rank, doubtful)
-
-
-def log_normaliser(samples: Ensemble, k: int | None) -> Array:
-    """Over all subsets, or those of size `k`, which is at least 1 and at most `largest_size`."""
-
-    def quick(samples: Ensemble) -> tuple[Array, Doubt]:
-        _, normaliser, doubtful = _tried(samples, k)
-        return normaliser.value, Doubt(doubtful, doubtful)
-
-    def careful(samples: Ensemble) -> Array:
-        _, normaliser, is_sound = _solved(samples, k)
-        return nan_unless(is_sound, jnp.where(normaliser.has_rank, normaliser.value, -jnp.inf))
-
-    return quick_or_careful(
-        None if samples.given else quick, careful, samples, narrow=samples.has_dual
-    )
-
-
-def marginals(samples: Ensemble, k: int | None) -> Float[Array, " n"]:
-    def careful(samples: Ensemble) -> Array:
-        process, normaliser, is_sound = _solved(samples, k)
-        result = jnp.where(normaliser.has_rank, process.marginals(normaliser.slope), 0)
-        return nan_unless(is_sound, result)
-
-    like = samples.quality[samples.given :]
-    redo = functools.partial(in_float64, careful, samples, like, narrow=samples.has_dual)
-    if samples.given:
-        result = redo()
-    else:
-        process, normaliser, doubtful = _tried(samples, k)
-        result = only_if(doubtful, redo, lambda: process.marginals(normaliser.slope))
-    # Rounding may take a probability just outside its range, where its gradient still holds.
-    return result + lax.stop_gradient(jnp.clip(result, 0, 1) - result)
-
-
 def largest_size(samples: Ensemble) -> int:
     """No larger subset has a volume."""
     count = len(samples) - samples.given
     return min(count, samples.x.shape[1]) if samples.is_cosine else count
-
-
-def _tried(samples: Ensemble, k: int | None) -> tuple[Process, Normaliser, Array]:
-    """In the samples' own dtype, and whether that may not have been enough."""
-    process = Process.of(samples, k)
-    normaliser = Normaliser.of(process, k, TRUSTED_EIGENVALUE)
-    return process, normaliser, normaliser.doubtful | ~normaliser.has_rank | process.excess.any()
-
-
-def _solved(samples: Ensemble, k: int | None) -> tuple[Process, Normaliser, Array]:
-    """In the widest dtype there is, and whether that was enough."""
-    process = Process.of(samples, k)
-    normaliser = Normaliser.of(process, k, process.eps**_USABLE if k is None else 0.0)
-    constant, slope = lax.stop_gradient((process, normaliser.slope))
-    certain = constant.are_certain(functools.partial(constant.marginals, slope))
-    return process, normaliser, ~normaliser.doubtful & (certain | ~normaliser.has_rank)
 
 
 def _checked_similarity(samples: Ensemble) -> Array:
@@ -238,7 +180,7 @@ def _levelled(
     return scales, level, excess, jnp.exp(2 * jnp.minimum(lengths - level, 0)).sum()
 
 
-def _rank(projector: Array) -> Array:
+def rank_of(projector: Array) -> Array:
     return jnp.round(jnp.trace(lax.stop_gradient(projector)))
 
 

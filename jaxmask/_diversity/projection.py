@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxmask._core.precision import matmul
@@ -21,9 +22,9 @@ from jaxmask._core.sharding import vary_alike
 _FAN = 32
 # A share of so few roundings is what a copy of a pick leaves.
 _NOISE = 32
-# The most proposals that are held at once, as a multiple of the picks and in all.
+# The most proposals that a draw holds at once.
 _LARGEST_POOL = 512
-# After this many proposals per pick and per entry of the harmonic sum, the columns are at fault.
+# After this many times the proposals that a draw should need, the columns are at fault.
 _PATIENCE = 64
 
 
@@ -54,13 +55,13 @@ class Columns(NamedTuple):
         """For each of `columns`, a row in proportion to its squared entry."""
         node, children = jnp.zeros_like(columns), lax.iota(columns.dtype, _FAN)[None, :]
         running = jnp.triu(jnp.ones((_FAN, _FAN), uniforms.dtype))
-        for level, uniform in zip([*self.levels, self.vectors], uniforms, strict=True):
+        for level, share in zip([*self.levels, self.vectors], uniforms, strict=True):
             rows = _FAN * node[:, None] + children
             weights = jnp.where(
                 rows < len(level), level.at[rows, columns[:, None]].get(mode="clip"), 0
             )
             totals = matmul(weights**2 if level is self.vectors else weights, running)
-            passed = totals < (1 - uniform[:, None]) * totals[:, -1:]
+            passed = totals < (1 - share[:, None]) * totals[:, -1:]
             node = _FAN * node + passed.sum(1, dtype=node.dtype)
         return jnp.minimum(node, len(self.vectors) - 1)
 
@@ -71,6 +72,11 @@ class _Draw(NamedTuple):
     made: Int[Array, ""]
     picks: Int[Array, " k"]
     basis: Float[Array, "k k"]
+
+
+def uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """The same numbers in any dtype, so that a key gives the same draws."""
+    return jax.random.uniform(key, shape, jnp.float32).astype(dtype)
 
 
 def pool_size(capacity: int) -> int:
@@ -87,7 +93,7 @@ def draw(key: Array, columns: Columns, chosen: Int[Array, " k"], size: Array) ->
     def one_round(state: tuple[_Draw, Array]) -> tuple[_Draw, Array]:
         so_far, attempt = state
         shape = len(columns.levels) + 3, pool
-        which, test, *path = jax.random.uniform(jax.random.fold_in(key, attempt), shape, dtype)
+        which, test, *path = uniform(jax.random.fold_in(key, attempt), shape, dtype)
         which = jnp.minimum((which * size.astype(dtype)).astype(size.dtype), size - 1)
         proposals = columns.propose(chosen[which], jnp.stack(path))
         rows = jnp.where(in_use[:, None], columns.vectors[proposals[None, :], chosen[:, None]], 0)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from jaxmask._core.batching import in_batches
 from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_int
 from jaxmask._core.entry import jitted, mask_from_host
@@ -22,11 +23,9 @@ from jaxmask._diversity.elementary import Circle, radius
 from jaxmask._diversity.ensemble import Ensemble
 from jaxmask._diversity.kernels import InverseKernel, Kernel, with_device_leaves
 from jaxmask._diversity.process import Process, largest_size
-from jaxmask._diversity.projection import Columns, draw, pool_size
+from jaxmask._diversity.projection import Columns, draw, pool_size, uniform
 from jaxmask._diversity.sources import KernelLike, resolve
 
-# Draws are made in batches that hold about this many numbers.
-_BATCH_ENTRIES = 2**22
 # A draw of unknown size takes the least of these rooms that holds it, or else room for any.
 _ROOMS = (32, 256)
 # Rounding may move the draws' probabilities by about this much in all, before float64 takes over.
@@ -185,9 +184,7 @@ class _Mixture(NamedTuple):
 
     def choose(self, keys: Array) -> Bool[Array, "draws r"]:
         chances = self.chances
-        uniforms = jax.vmap(lambda key: jax.random.uniform(key, (len(chances),), chances.dtype))(
-            keys
-        )
+        uniforms = jax.vmap(lambda key: uniform(key, (len(chances),), chances.dtype))(keys)
         if chances.ndim == 1:
             return uniforms < chances[None, :]
 
@@ -222,12 +219,9 @@ def _draws(keys: Array, columns: Columns, chosen: Bool[Array, "draws r"], k: int
     order = lax.top_k(chosen.astype(jnp.float32), largest)[1]
 
     def with_room(room: int) -> Array:
-        most = max(_BATCH_ENTRIES // (room * (room + pool_size(room)) + 64 * pool_size(room)), 1)
-        # Equal batches, the last filled up with repeats, so that the draw is compiled once.
-        batches = math.ceil(len(keys) / most)
-        rows = jnp.arange(batches * math.ceil(len(keys) / batches)).reshape(batches, -1) % len(keys)
-        batch = jax.vmap(lambda row: draw(keys[row], columns, order[row, :room], sizes[row]))
-        picks = lax.map(batch, rows).reshape(-1, room)[: len(keys)]
+        batch = jax.vmap(lambda problem: draw(problem[0], columns, *problem[1:]))
+        entries = room * room + (room + 64) * pool_size(room)
+        picks = in_batches(batch, (keys, order[:, :room], sizes), entries=entries)
         return jnp.pad(picks, ((0, 0), (0, largest - room)), constant_values=-1)
 
     def least_of(rooms: Sequence[int]) -> Array:

@@ -1,3 +1,6 @@
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,14 +21,24 @@ def log_dpp(x, scale, feature_weights, quality, jitter, where):
     return jm.log_dpp_diversity(x, kernel=kernel, quality=quality, jitter=jitter, where=where)
 
 
-def mean_of_picks(x, where):
+def mean_of_picks(pick, x, where):
     """The indices have no gradient, so the suite checks what they select."""
-    indices, valid = jm.select_diverse(x, 3, where=where)
+    indices, valid = pick(x, 3, where=where)
     picked = (
         (jnp.arange(len(x), dtype=indices.dtype)[:, None] == indices[None, :]) & valid[None, :]
     ).any(1)
     # With no valid pick, the mean runs over all that is kept.
     return jm.masked_mean(x, (picked | ~valid[0] & jnp.asarray(where, bool))[:, None])
+
+
+def marginals(x, given, log_quality, where):
+    kernel = jm.ExponentialKernel(scale="auto")
+    return jm.dpp_marginals(x, kernel=kernel, given=given, log_quality=log_quality, where=where)
+
+
+def rate_of_corpus(x, eps, where, axis_name=None):
+    batch = jm.GramSum.of(x, normalize=False, where=where)
+    return jm.coding_rate(batch + batch, eps=eps, axis_name=axis_name)
 
 
 CASES = [
@@ -78,11 +91,12 @@ CASES = [
     ),
     Case(
         "vendi_score",
-        lambda x, order, weights, where: jm.vendi_score(
-            x, order=order, weights=weights, where=where
+        lambda x, order, weights, **options: jm.vendi_score(
+            x, order=order, weights=weights, **options
         ),
         (x, 0.6, quality),
         second_order=False,
+        axis_name=True,
         **masked,
     ),
     Case(
@@ -91,5 +105,24 @@ CASES = [
         (x, 0.7),
         **masked,
     ),
-    Case("select_diverse", mean_of_picks, (x,), **masked),
+    Case("GramSum", rate_of_corpus, (x, 0.7), axis_name=True, **masked),
+    Case("select_diverse", functools.partial(mean_of_picks, jm.select_diverse), (x,), **masked),
+    Case(
+        "sample_dpp",
+        functools.partial(
+            mean_of_picks, lambda *args, where: jm.sample_dpp(jax.random.key(0), *args, where=where)
+        ),
+        (x,),
+        all_pairs=True,
+        **masked,
+    ),
+    Case(
+        "dpp_log_prob",
+        lambda x, quality, subset: jm.dpp_log_prob(
+            x, subset, k=2, kernel=jm.CosineKernel(), quality=quality
+        ),
+        (x, quality),
+        data={"subset": np.isin(np.arange(8), [2, 4])},
+    ),
+    Case("dpp_marginals", marginals, (x, y[:2], quality - 1), all_pairs=True, **masked),
 ]

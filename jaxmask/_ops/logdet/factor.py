@@ -1,5 +1,6 @@
 """What a determinant and its gradient need to know of a matrix that may be singular."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -48,10 +49,14 @@ class Factored(NamedTuple):
 
 
 def factor_or_doubt(
-    matrix: Float[Array, "n n"], floor: float = TRUSTED_EIGENVALUE
+    matrix: Float[Array, "n n"], floor: float = TRUSTED_EIGENVALUE, *, is_rare: bool = False
 ) -> tuple[Factored, Array]:
-    """Factor a matrix with no eigenvalue under about `floor`, or give zeros and say so."""
-    regular, doubtful = _by_cholesky(lax.stop_gradient(matrix), floor)
+    """Factor a matrix with no eigenvalue under about `floor`, or give zeros and say so.
+
+    `is_rare` is for a path that is seldom taken, and should be quick to compile and not to run.
+    """
+    invert = xla.invert if is_rare else INVERT
+    regular, doubtful = _by_cholesky(lax.stop_gradient(matrix), floor, invert)
     return jax.tree.map(lambda each: jnp.where(doubtful, 0, each), regular), doubtful
 
 
@@ -82,10 +87,12 @@ def refactor_if(
     return only_if(singular, by_eigenvalues, lambda: regular)
 
 
-def _by_cholesky(matrix: Array, floor: float) -> tuple[Factored, Array]:
+def _by_cholesky(
+    matrix: Array, floor: float, invert: Callable[..., tuple[Array, Array]] = INVERT
+) -> tuple[Factored, Array]:
     """The factors, and whether they failed or the smallest eigenvalue is about `floor` or less."""
     chex.assert_shape(matrix, (len(matrix), len(matrix)))
-    log_det, inverse = INVERT(matrix)
+    log_det, inverse = invert(matrix)
     sizes = diagonal(matrix)
     # The mean of the inverse's eigenvalues, weighted by themselves, is close to the largest
     # whenever that stands out.
