@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxmask._core.branching import only_if
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.dispatch import CHOICE
-from jaxmask._core.gradients import by_autodiff, in_moving, spread, with_gradient
+from jaxmask._core.gradients import by_autodiff, in_moving, spread, unmarked, with_gradient
 from jaxmask._core.primitives import call_with_x64
 from jaxmask._core.sharding import vary_alike
 from jaxmask._core.trees import is_float, split_leaves
@@ -42,17 +43,27 @@ def in_float64(fn: Callable[[Problem], T], problem: Problem, like: T, *, narrow:
 
         return structure.unflatten(call_with_x64(run, operands, types))
 
-    def backward(problem: Problem, cotangent: T) -> tuple[Problem]:
-        def pull_back(both: tuple[Problem, T]) -> list[Array]:
-            floats, with_floats = split_leaves(both[0], is_float)
-            return jax.vjp(lambda floats: fn(with_floats(floats)), floats)[1](both[1])[0]
+    def forward(marked: Any) -> tuple[T, Any]:
+        problem, moves = unmarked(marked)
+        # As a pytree's structure, the flags stay Python values.
+        return rule(problem), (problem, [() if each else None for each in moves])
 
-        floats = split_leaves(problem, is_float)[0]
-        gradients = in_float64(pull_back, (problem, cotangent), floats, narrow=narrow)
-        return (spread(gradients, problem, map(is_float, jax.tree.leaves(problem))),)
+    def backward(saved: Any, cotangent: T) -> tuple[Problem]:
+        problem, moves = saved[0], [each is not None for each in saved[1]]
+        is_used = [not isinstance(each, SymbolicZero) for each in jax.tree.leaves(cotangent)]
+
+        def used(problem: Problem) -> list[Array]:
+            return split_leaves(fn(problem), is_used)[0]
+
+        def pull_back(both: tuple[Problem, list[Array]]) -> list[Array]:
+            return jax.vjp(*in_moving(used, both[0], moves))[1](both[1])[0]
+
+        moving, cotangents = split_leaves(problem, moves)[0], split_leaves(cotangent, is_used)[0]
+        gradients = in_float64(pull_back, (problem, cotangents), moving, narrow=narrow)
+        return (spread(gradients, problem, moves),)
 
     # The backward pass is a call of this kind too, so derivatives of every order are wide.
-    rule = custom_vjp(lambda problem: (rule(problem), problem), backward, primal=call)
+    rule = custom_vjp(forward, backward, primal=call, symbolic_zeros=True)
     return rule(problem)
 
 

@@ -54,6 +54,13 @@ def curved_like(fn: Callable[[Any], Array], both: ValueAndGradient) -> ValueAndG
     return curved
 
 
+def unmarked(marked: Any) -> tuple[Any, list[bool]]:
+    """The problem that a forward pass with symbolic zeros is given, and which leaves move."""
+    leaves: list[CustomVJPPrimal] = jax.tree.leaves(marked)
+    moves = [leaf.perturbed and is_float(leaf.value) for leaf in leaves]
+    return jax.tree.map(lambda leaf: leaf.value, marked), moves
+
+
 def spread(gradients: list[Array], problem: Problem, has_gradient: Iterable[bool]) -> Problem:
     """A tree like `problem`, with `None` for each leaf that has no gradient."""
     remaining = iter(gradients)
@@ -66,9 +73,7 @@ def _value(both: ValueAndGradient, problem: Any) -> Array:
 
 
 def _forward(both: ValueAndGradient, marked: Any) -> tuple[Array, Any]:
-    leaves: list[CustomVJPPrimal] = jax.tree.leaves(marked)
-    moves = [leaf.perturbed and is_float(leaf.value) for leaf in leaves]
-    problem = jax.tree.map(lambda leaf: leaf.value, marked)
+    problem, moves = unmarked(marked)
     value, gradients = both(problem, moves)
     return value, spread(gradients, problem, moves)
 

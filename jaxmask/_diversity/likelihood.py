@@ -142,7 +142,7 @@ def _marginals(
         return zeros
 
     def read(process: Process, normaliser: Normaliser, *_: Any) -> tuple[Array, Array]:
-        marginals = process.marginals(normaliser.slope)
+        marginals = process.marginals(normaliser.slope(process.matrix))
         return jnp.where(normaliser.has_rank, marginals, 0), jnp.bool(False)
 
     result = from_normaliser(read, samples, k, None, zeros)

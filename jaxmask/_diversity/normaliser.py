@@ -23,15 +23,16 @@ _LARGE_LEVEL = 16
 
 
 class Normaliser(NamedTuple):
-    """The log of the sum of the subsets' volumes, and its gradient in the process's matrix.
+    """The log of the sum of the subsets' volumes.
 
     Attributes:
+        slope: From the process's matrix, which takes any derivatives, to the gradient in it.
         has_rank: Whether any subset has a volume. If not, the others are finite and mean nothing.
         doubtful: Whether the matrix is too ill conditioned for the `floor` that was asked for.
     """
 
     value: Array
-    slope: Float[Array, "r r"]
+    slope: Callable[[Array], Float[Array, "r r"]]
     has_rank: Bool[Array, ""]
     doubtful: Bool[Array, ""]
 
@@ -46,12 +47,12 @@ class Normaliser(NamedTuple):
             is_redone = floor < TRUSTED_EIGENVALUE and not process.samples.given
             factored, doubtful = factor_or_doubt(matrix, floor, is_rare=is_redone)
             value, slope = determinant(True, matrix, factored, 2 * rank_of(free) * level + lowered)
-            return cls(value, slope, jnp.bool(True), doubtful)
+            return cls(value, lambda _: slope, jnp.bool(True), doubtful)
         values, vectors, has_rank = process.eigenpairs(k)
         circle = Circle.of(values, vectors, k)
         value = log_sum_of_minors(matrix, circle) + 2 * k * level + lowered
         doubtful = ~(floor * values[-1] * circle.slopes.max() < 4)
-        return cls(value, slope_of_minors(matrix, circle), has_rank, doubtful)
+        return cls(value, lambda at: slope_of_minors(at, circle), has_rank, doubtful)
 
 
 def from_normaliser(
@@ -73,8 +74,10 @@ def from_normaliser(
     def careful(problem: tuple[Ensemble, Any]) -> Array:
         process = Process.of(problem[0], k)
         normaliser = Normaliser.of(process, k, process.eps**_USABLE if k is None else 0.0)
-        constant, slope = lax.stop_gradient((process, normaliser.slope))
-        certain = constant.are_certain(functools.partial(constant.marginals, slope))
+        constant = lax.stop_gradient(process)
+        certain = constant.are_certain(
+            lambda: constant.marginals(normaliser.slope(constant.matrix))
+        )
         result, _ = read(process, normaliser, problem[1], 8 * process.eps)
         return nan_unless(~normaliser.doubtful & (certain | ~normaliser.has_rank), result)
 

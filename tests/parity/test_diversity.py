@@ -7,6 +7,9 @@ import pytest
 import pyversity
 import torch
 from dice_ml.explainer_interfaces.dice_pytorch import DicePyTorch
+from dppy.exact_sampling import elementary_symmetric_polynomials
+from dppy.finite_dpps import FiniteDPP
+from scipy.stats import ks_2samp
 from vendi_score import vendi
 
 import jaxmask as jm
@@ -95,3 +98,25 @@ def test_pyversity():
     quality = np.exp(0.5 * (scores - scores.mean()) / scores.std())
     indices, _ = jm.select_diverse(x, 20, kernel=jm.CosineKernel(), quality=quality)
     assert indices.tolist() == pyversity.dpp(x, scores, 20, diversity=0.5).indices.tolist()
+
+
+def test_dppy():
+    x, quality = normal(40, 6, dtype=np.float64), np.linspace(0.5, 2, 40)
+    rows = quality[:, None] * x / np.linalg.norm(x, axis=1, keepdims=True)
+    theirs = FiniteDPP("likelihood", L=rows @ rows.T)
+    theirs.compute_K()
+    options = {"kernel": jm.CosineKernel(), "quality": quality}
+    assert_close(jm.dpp_marginals(x, **options), np.diagonal(theirs.K))
+
+    state = np.random.RandomState(0)
+    expected = np.array([theirs.sample_exact_k_dpp(4, random_state=state) for _ in range(2000)])
+    draws = np.asarray(jm.sample_dpp(jax.random.key(0), x, 4, shape=2000, **options)[0])
+    volumes = (
+        np.linalg.det(theirs.L[each[:, :, None], each[:, None]]) for each in (draws, expected)
+    )
+    assert ks_2samp(*volumes).pvalue > 1e-3
+
+    total = elementary_symmetric_polynomials(np.linalg.eigvalsh(rows.T @ rows), 4)[-1, -1]
+    volume = np.linalg.det(theirs.L[np.ix_(expected[0], expected[0])])
+    subset = np.isin(np.arange(40), expected[0])
+    assert_close(jm.dpp_log_prob(x, subset, k=4, **options), np.log(volume / total))
