@@ -44,7 +44,7 @@ def curved_like(fn: Callable[[Any], Array], both: ValueAndGradient) -> ValueAndG
                 for each in jax.tree.leaves(tangents)
             ]
             slow = functools.partial(by_autodiff, fn, moves=moves)
-            slow, moving = in_moving(slow, *primals, turning)
+            slow, moving = in_moving(slow, primals[0], turning)
             return jax.jvp(slow, (moving,), (split_leaves(tangents, turning)[0],))
 
         rule = jax.custom_jvp(lambda problem: both(problem, moves))

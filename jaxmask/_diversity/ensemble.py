@@ -52,24 +52,20 @@ class Ensemble:
         """The first four arguments are what `resolve` returns."""
         if quality is not None and log_quality is not None:
             raise ValueError("Pass `quality` or `log_quality`, not both. Add their logs for both.")
-        count = 0 if given is None or kernel is not None else jnp.shape(given)[0]
+        count = 0 if given is None or kernel is not None else len(jnp.asarray(given))
         x, kept, slack = as_set(x, kernel, sample_axis, where, count)
-        quality = per_sample("quality", quality, x[count:], kept)
-        if log_quality is not None:
-            log_quality = scores_per_sample("log_quality", log_quality, x[count:], kept)
         if given is not None and kernel is not None:
             count, x = as_given(given, x, sample_axis)
 
-        def after_given(values: Array | None, fill: int) -> Any:
-            if values is None or not count:
-                return values
-            return jnp.concatenate([jnp.full(count, fill, values.dtype), values])
+        def after_given(values: Array, fill: int) -> Array:
+            return jnp.pad(values, (count, 0), constant_values=fill) if count else values
 
-        kept, quality = after_given(kept, 1), after_given(quality.astype(x.dtype), 1)
+        factors, scores = after_given(per_sample("quality", quality, x[count:], kept), 1), None
         if log_quality is not None:
-            log_quality = after_given(log_quality.astype(x.dtype), 0)
+            scores = after_given(scores_per_sample("log_quality", log_quality, x[count:], kept), 0)
+        kept = None if kept is None else after_given(kept, 1)
         rounding = float(jnp.finfo(x.dtype).eps)
-        return cls(x, fitted(kernel, x, kept), quality, log_quality, kept, count, slack, rounding)
+        return cls(x, fitted(kernel, x, kept), factors, scores, kept, count, slack, rounding)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -92,11 +88,12 @@ class Ensemble:
     def mask(self) -> Bool[Array, " n"]:
         return jnp.ones(len(self), bool) if self.kept is None else self.kept
 
-    def take(self, rows: Array | slice, given: int = 0) -> Ensemble:
-        """Some of the samples, of which the first `given` are given."""
-        x = self.x[rows][:, rows] if self.kernel is None else self.x[rows]
-        rest = jax.tree.map(lambda each: each[rows], (self.quality, self.log_quality, self.kept))
-        return Ensemble(x.astype(self.dtype), self.kernel, *rest, given, self.slack, self.rounding)
+    def take(self, rows: Array | slice) -> Ensemble:
+        """Some of the samples, none of them as given."""
+        x = (self.x[rows][:, rows] if self.kernel is None else self.x[rows]).astype(self.dtype)
+        per_row = self.quality, self.log_quality, self.kept
+        quality, scores, kept = jax.tree.map(lambda each: each[rows], per_row)
+        return replace(self, x=x, quality=quality, log_quality=scores, kept=kept, given=0)
 
     def only(self, kept: Bool[Array, " n"]) -> Ensemble:
         """With more of the samples masked."""

@@ -105,7 +105,8 @@ def _log_prob(
 
     def read(process: Process, normaliser: Normaliser, subsets: Array, floor: float) -> Any:
         volumes, singular = log_volumes(process, subsets, k, floor)
-        return jnp.where(normaliser.has_rank, volumes - normaliser.value, -jnp.inf), singular.any()
+        has_value = (normaliser.has_rank & ~jnp.isneginf(volumes)) | jnp.isnan(normaliser.value)
+        return jnp.where(has_value, volumes - normaliser.value, -jnp.inf), singular.any()
 
     like = jnp.zeros(len(subsets), samples.dtype)
     return from_normaliser(read, samples, k, subsets, like).reshape(batch)
@@ -119,9 +120,8 @@ def _as_subsets(subset: ArrayLike, samples: Ensemble) -> tuple[Bool[Array, "m n"
             f"{subsets.shape}. For indices, pass `jax.nn.one_hot(indices, {count}).any(-2)`."
         )
     rows = lax.collapse(subsets[None], 0, -1)
-    return as_mask("subset", rows, rows.shape) & samples.mask[None, samples.given :], subsets.shape[
-        :-1
-    ]
+    members = jnp.asarray(as_mask("subset", rows, rows.shape))
+    return members & samples.mask[None, samples.given :], subsets.shape[:-1]
 
 
 @jitted("sample_axis", "k", kernel=with_device_leaves, where=mask_from_host)

@@ -6,7 +6,7 @@ the determinant and removes the ill-conditioning, provided the differences come 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from jaxmask._ops.reduce import any_of, sum_over
 
 # Nearer than this, in units of the scale, a plain float32 determinant starts to lose digits.
 CLOSE = 2.0**-4
+# Up to this many entries, an array is compiled into the program and not computed by it.
+_LARGEST_CONSTANT = 2**16
 
 
 def assemble(similarity: Array, gain: Array, ridge: Array) -> Array:
@@ -136,13 +138,14 @@ def _push_apart(geometry: Geometry, parents: Parents, slope: Array) -> Float[Arr
 def escapes(shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "n d"]:
     """For each point, a fixed direction with no pattern. `jax.random` is slow to compile."""
     count, features = shape
-    bits = np.arange(1, count * features + 1, dtype=np.uint32).reshape(shape)
+    xp: Any = np if count * features <= _LARGEST_CONSTANT else jnp
+    bits = xp.arange(1, count * features + 1, dtype=np.uint32).reshape(shape)
     for _ in range(3):
         bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1)
-    directions = bits.astype(np.int32).astype(float)
+    directions = bits.astype(np.int32).astype(dtype)
     # Unequal lengths separate the copies even on a line, which has only two directions.
-    lengths = np.linspace(0.75, 1.25, count) / np.linalg.norm(directions, axis=1).clip(min=1)
-    return jnp.asarray(lengths[:, None] * directions, dtype)
+    lengths = xp.linspace(0.75, 1.25, count, dtype=dtype)
+    return jnp.asarray((lengths / xp.linalg.norm(directions, axis=1))[:, None] * directions)
 
 
 def _gaps(geometry: Geometry) -> Float[Array, "n n"]:

@@ -79,7 +79,8 @@ def from_normaliser(
             lambda: constant.marginals(normaliser.slope(constant.matrix))
         )
         result, _ = read(process, normaliser, problem[1], 8 * process.eps)
-        return nan_unless(~normaliser.doubtful & (certain | ~normaliser.has_rank), result)
+        is_sound = jnp.where(normaliser.has_rank, certain, ~constant.has_faint_samples())
+        return nan_unless(is_sound & ~normaliser.doubtful, result)
 
     redo = functools.partial(in_float64, careful, (samples, data), like, narrow=samples.has_dual)
     if samples.given:  # what they leave of the others is a small difference

@@ -57,16 +57,9 @@ class Process(NamedTuple):
             matrix, squares = conditional_similarity(samples, matrix)
         else:
             squares = diagonal(matrix)
-        scales, *rest = _levelled(samples, squares, k, largest_size(samples))
-        return cls(
-            samples,
-            scales[:, None] * matrix * scales[None, :],
-            scales,
-            *rest,
-            squares,
-            matrix,
-            None,
-        )
+        scales, level, excess, size = _levelled(samples, squares, k, largest_size(samples))
+        scaled = scales[:, None] * matrix * scales[None, :]
+        return cls(samples, scaled, scales, level, excess, size, squares, matrix, None)
 
     @classmethod
     def _dual(cls, samples: Ensemble, k: int | None) -> "Process":
@@ -75,12 +68,14 @@ class Process(NamedTuple):
             squares = _over_rows(samples, lambda rows: jnp.square(matmul(rows, basis)).sum(1))
             squares, room = jnp.where(squares <= noise_of(samples), 0, squares), rank_of(basis)
         else:
-            squares = map_rows(lambda rows: jnp.sign(jnp.abs(rows).max(1)), samples.x)
+            squares = map_rows(lambda rows: jnp.sign(jnp.abs(rows).max(1)), samples.x).astype(
+                samples.dtype
+            )
             basis, room = None, samples.x.shape[1]
-        scales, *rest = _levelled(samples, squares.astype(samples.dtype), k, room)
+        scales, level, excess, size = _levelled(samples, squares, k, room)
         matrix = gram(samples.x[samples.given :], scales, normalise=True)
         matrix = matrix if basis is None else matmul(basis, matmul(matrix, basis))
-        return cls(samples, matrix, scales, *rest, squares, None, basis)
+        return cls(samples, matrix, scales, level, excess, size, squares, None, basis)
 
     @property
     def eps(self) -> float:
@@ -130,6 +125,12 @@ class Process(NamedTuple):
         forms = _over_rows(self.samples, lambda rows: jnp.sum(matmul(rows, slope) * rows, 1))
         return self.scales * self.scales * forms
 
+    def has_faint_samples(self) -> Bool[Array, ""]:
+        """Whether any are so far below the level that the matrix's rank may not show them."""
+        logs, is_zero = self.log_qualities()
+        is_faint = jnp.square(self.scales) * self.squares < self.eps ** (2 * _CEILING)
+        return (is_faint & ~is_zero & ~jnp.isneginf(logs)).any()
+
     def are_certain(self, marginals: Callable[[], Array]) -> Bool[Array, ""]:
         """Whether the samples that were lowered are still certain to be drawn."""
         lowered = self.excess > 0
@@ -152,9 +153,8 @@ def _checked_similarity(samples: Ensemble) -> Array:
     if samples.slack is not None:
         constant = lax.stop_gradient(similarity)
         # No eigenvalue is above the largest sum of a row.
-        shift = (
-            samples.slack * jnp.abs(constant).sum(1).max() + jnp.finfo(constant.dtype).tiny ** 0.5
-        )
+        largest = jnp.abs(constant).sum(1).max()
+        shift = samples.slack * largest + jnp.finfo(constant.dtype).tiny ** 0.5
         valid &= ~jnp.isnan(INVERT(constant + shift * jnp.eye(len(constant), dtype=shift.dtype))[0])
     return nan_unless(valid, similarity)
 
@@ -168,9 +168,7 @@ def _levelled(
     constants = lax.stop_gradient((quality, scores, jnp.abs(squares)))
     lengths = jnp.log(constants[0]) + constants[1] + jnp.log(constants[2]) / 2
     # A CPU sorts everything to find the top of anything but float32.
-    top = lax.top_k(lengths.astype(jnp.float32), k or largest_size(samples))[0].astype(
-        lengths.dtype
-    )
+    top = lengths[lax.top_k(lengths.astype(jnp.float32), k or largest_size(samples))[1]]
     has_room = jnp.arange(len(top), dtype=top.dtype) < room
     level = jnp.where(has_room & ~jnp.isneginf(top), top, jnp.inf).min()
     level = jnp.where(level == jnp.inf, 0, level if k else jnp.maximum(level, 0))

@@ -1,4 +1,4 @@
-"""The distances within a small set and their gradients, with no branch or loop of unknown length.
+"""The distances within a small set and their gradients, with no loop of unknown length.
 
 `_ops/distances` decides for itself how to keep close pairs accurate. Here the caller decides, once
 for the whole determinant.
@@ -19,10 +19,11 @@ from jaxmask._core.precision import matmul, power_of_two_below, safe_divide, sig
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.logdet import diagonal
 from jaxmask._ops.reduce import any_of, sum_over
-from jaxmask._ops.tuning import CPU
 
 # The Gram formula is trusted while it loses at most five bits to cancellation.
 _CANCELLATION = 2.0**-5
+# Up to this many points, a second branch costs more than it can save.
+_ONE_BRANCH = 64
 
 
 class Distances(NamedTuple):
@@ -69,11 +70,11 @@ def apart(
     def by_differences() -> Array:
         return from_squares(_over_features(lambda gap, _: gap * gap, x, weights))
 
-    if len(x) <= 2 * CPU.SMALL_SET:
+    if len(x) <= _ONE_BRANCH:
         matrix, doubts = by_products(), cancels(_CANCELLATION)
     else:
-        # A larger set is worth a second branch, because clusters need differences only here. The
-        # gradient subtracts the points, not their squares, and so loses half the bits.
+        # Clusters need differences only here, and not the whole careful route. The gradient
+        # subtracts the points, not their squares, and so loses half the bits.
         is_clustered, doubts = any_of(cancels(_CANCELLATION), cancels(_CANCELLATION**2))
         matrix = only_if(is_clustered, by_differences, by_products)
 
@@ -113,9 +114,10 @@ def _over_features(
 ) -> Float[Array, "n n"]:
     def one_feature(per_pair: Any, feature: Array, weight: Array | None) -> Array:
         terms = term(feature[:, None] - feature[None, :], per_pair)
-        return (
-            terms if weight is None else jnp.where(weight == 0, 0 * feature[None], weight * terms)
-        )
+        if weight is None:
+            return terms
+        # A term that has overflowed may have weight 0, but a point that is not finite must show.
+        return jnp.where(weight == 0, 0 * feature[None], weight * terms)
 
     return _sum_over(one_feature, per_pair, x.T, weights)
 

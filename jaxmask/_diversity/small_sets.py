@@ -1,7 +1,7 @@
 """A small set's determinant under a distance kernel, with its gradient, in few kernels.
 
 At these sizes a program's time goes to starting its kernels, and on a GPU to waiting at its
-branches. Nothing here branches.
+branches. The caller has the one branch, between the two routes here.
 """
 
 from collections.abc import Callable

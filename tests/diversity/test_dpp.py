@@ -60,7 +60,7 @@ def test_collapsing_sets(shape, features, gap, kernel, seed):
 @pytest.mark.parametrize("shape", ["pairs", "clusters", "whole", "nested"])
 @pytest.mark.parametrize("gap", [1e-2, 1e-6])
 def test_collapsed_sets_through_the_recursion(shape, gap, schedule):
-    assert_accurate(reference.collapsed(shape, gap, n=301, d=24))
+    assert_accurate(reference.collapsed(shape, gap, n=401, d=24))
 
 
 @pytest.mark.slow

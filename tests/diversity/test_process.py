@@ -90,6 +90,12 @@ def test_no_pick_is_valid(x, scores):
     assert not np.any(jm.dpp_marginals(x, k=3, **options) > 0)
 
 
+def test_copies_at_the_level_do_not_pass_for_a_low_rank():
+    scores = np.float32([50, 50, 50, 0, 0, 0, 0])
+    marginals = jm.dpp_marginals(X[[0, 0, 0, 1, 2, 3, 4]], k=3, kernel=COSINE, log_quality=scores)
+    assert np.isnan(marginals).all()
+
+
 def test_sizes_that_shapes_decide():
     assert jm.sample_dpp(KEY, X, 5, kernel=COSINE)[0].tolist() == [-1] * 5
     assert jm.sample_dpp(jax.random.PRNGKey(0), X[:0], shape=(2, 3))[0].shape == (2, 3, 0)
@@ -98,6 +104,7 @@ def test_sizes_that_shapes_decide():
     assert not jm.dpp_marginals(X, k=8).any()
 
 
+@pytest.mark.slow
 def test_many_repeated_and_zero_eigenvalues():
     """The normaliser is about `1e3000`. Its gradient is known, as the matrix is diagonal."""
     diagonal = np.where(np.arange(300) < 200, 1e30, 0).astype(np.float32)

@@ -37,7 +37,7 @@ def eigenvectors(matrix: Array, *, amid: int) -> Array:
         return pairs.reshape(4, -1, size)[pairing.argsort()].reshape(size, size), None
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        rows, _ = lax.scan(rotate, state[0], _PAIRINGS)
+        rows, _ = lax.scan(rotate, state[0], jnp.asarray(_PAIRINGS))
         rows += matmul(identity - matmul(rows, rows.T), rows) / 2  # orthonormal again
         turned = jnp.abs(matmul(matmul(rows, scaled), rows.T))
         values = jnp.diagonal(turned)

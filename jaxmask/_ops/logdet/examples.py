@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,4 +26,12 @@ EXAMPLES = [
         lambda rng, size, side=side: _definite(rng, side * size),
     )
     for name, side in (("small", 50), ("large", 601))
+] + [
+    Example(
+        INVERT,
+        "log det of many tiny matrices",
+        jax.vmap(_log_det),
+        jax.vmap(lambda matrix: reference.invert(matrix)[0]),
+        lambda rng, size: (np.stack([_definite(rng, 8)[0] for _ in range(1000 * size)]),),
+    )
 ]
