@@ -145,7 +145,8 @@ def escapes(shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "n d"]:
     directions = bits.astype(np.int32).astype(dtype)
     # Unequal lengths separate the copies even on a line, which has only two directions.
     lengths = xp.linspace(0.75, 1.25, count, dtype=dtype)
-    return jnp.asarray((lengths / xp.linalg.norm(directions, axis=1))[:, None] * directions)
+    lengths /= xp.linalg.norm(directions, axis=1).clip(min=1)
+    return jnp.asarray(lengths[:, None] * directions)
 
 
 def _gaps(geometry: Geometry) -> Float[Array, "n n"]:
