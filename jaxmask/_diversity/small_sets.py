@@ -46,7 +46,9 @@ class Formula(NamedTuple):
         distances, doubts = small_distances.apart(self.metric, x, weights, gain != 0, margin)
         similarity = self.kernel.profile(distances.matrix / scale)
         log_det, inverse = INVERT(assemble(similarity, gain, ridge))
-        doubts |= ~(diagonal(inverse)[None, :] < margin / TRUSTED_EIGENVALUE) | jnp.isnan(log_det)
+        # For the Euclidean distance the other route costs little, and takes every close pair.
+        floor = CLOSE if self.metric == "euclidean" else TRUSTED_EIGENVALUE
+        doubts |= ~(diagonal(inverse)[None, :] < margin / floor) | jnp.isnan(log_det)
         factored = Factored.regular(log_det, inverse)
         return *self._with_gradient(samples, distances, similarity, factored), doubts.any()
 
