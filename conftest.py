@@ -25,7 +25,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-PEERS = ("torch", "dice_ml", "dit", "kornia", "pytorch_metric_learning", "pyversity", "vendi_score")
+PEERS = (
+    "torch",
+    "dice_ml",
+    "dit",
+    "dppy",
+    "kornia",
+    "pytorch_metric_learning",
+    "pyversity",
+    "vendi_score",
+)
 # CI sets the variable, so that a missing peer fails the run instead of leaving these tests out.
 WITH_PARITY = os.environ.get("JAXMASK_REQUIRE_PARITY") or all(map(find_spec, PEERS))
 collect_ignore = [] if WITH_PARITY else ["tests/parity"]

@@ -3,8 +3,11 @@
 from jaxmask._core.derivatives import with_jvp
 from jaxmask._diversity.coding import coding_rate
 from jaxmask._diversity.dpp import dpp_diversity, log_dpp_diversity
+from jaxmask._diversity.gram_sum import GramSum
 from jaxmask._diversity.kernels import CosineKernel, ExponentialKernel, InverseKernel, Kernel
+from jaxmask._diversity.likelihood import dpp_log_prob, dpp_marginals
 from jaxmask._diversity.pairwise import pairwise_distances
+from jaxmask._diversity.sampling import sample_dpp
 from jaxmask._diversity.selection import select_diverse
 from jaxmask._diversity.vendi import vendi_score
 from jaxmask._information.loss import rate_distortion_loss
@@ -30,6 +33,7 @@ __all__ = [
     "BlockSparse",
     "CosineKernel",
     "ExponentialKernel",
+    "GramSum",
     "InverseKernel",
     "Kernel",
     "Metric",
@@ -41,6 +45,8 @@ __all__ = [
     "count_triplets",
     "cross_entropy",
     "dpp_diversity",
+    "dpp_log_prob",
+    "dpp_marginals",
     "expected_distortion",
     "is_sparse",
     "log_dpp_diversity",
@@ -54,6 +60,7 @@ __all__ = [
     "prune",
     "rate_distortion_loss",
     "repattern",
+    "sample_dpp",
     "select_diverse",
     "soft_argmax",
     "soft_argmin",

@@ -54,6 +54,17 @@ class CPU:
     FEW_BEST = 32
     # Up to this many samples, a determinant in float64 costs no more than trying float32 first.
     SMALL_SET = 32
+    # Of the next five, `LONG_MATMUL` is an estimate. The others lie between two timed sizes.
+    # OpenBLAS finds eigenvectors up to this size on one thread. Amid this many multiply-adds, its
+    # other threads would cost more than it takes to avoid them.
+    QUIET_EIGH = 64
+    LONG_MATMUL = 2**29
+    # Up to this size, a batch of matrices is inverted side by side sooner than by LAPACK.
+    TINY_MATRIX = 24
+    # Up to this many samples, a Euclidean determinant takes the route of small sets.
+    # With up to so many features, a batch always has a close pair, so it need not look for one.
+    SMALL_EUCLIDEAN_SET = 384
+    CROWDED = 3
     # In each round of `select_diverse`, so many candidates compete for up to so many picks.
     CANDIDATES = 2048
     PICKS_PER_ROUND = 16
@@ -73,6 +84,9 @@ class Accelerator:
 
     # `lax.top_k` also needs its axis last, and gathers a sharded batch.
     FEW_BEST = 8
+    # Up to these many samples, and differences in all, a determinant's time goes to its launches.
+    SMALL_SET = 256
+    FEW_DIFFERENCES = 2**24
     # A few large batched products.
     PRODUCT = ProductCosts(
         step_bytes=2**28,
