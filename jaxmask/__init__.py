@@ -3,8 +3,11 @@
 from jaxmask._core.derivatives import with_jvp
 from jaxmask._diversity.coding import coding_rate
 from jaxmask._diversity.dpp import dpp_diversity, log_dpp_diversity
+from jaxmask._diversity.gram_sum import GramSum
 from jaxmask._diversity.kernels import CosineKernel, ExponentialKernel, InverseKernel, Kernel
+from jaxmask._diversity.likelihood import dpp_log_prob, dpp_marginals
 from jaxmask._diversity.pairwise import pairwise_distances
+from jaxmask._diversity.sampling import sample_dpp
 from jaxmask._diversity.selection import select_diverse
 from jaxmask._diversity.vendi import vendi_score
 from jaxmask._information.loss import rate_distortion_loss
@@ -37,6 +40,7 @@ __all__ = [
     "CosineKernel",
     "DynamicBlockSparse",
     "ExponentialKernel",
+    "GramSum",
     "InverseKernel",
     "Kernel",
     "Metric",
@@ -49,6 +53,8 @@ __all__ = [
     "count_triplets",
     "cross_entropy",
     "dpp_diversity",
+    "dpp_log_prob",
+    "dpp_marginals",
     "expected_distortion",
     "is_sparse",
     "linear_cross_entropy",
@@ -65,6 +71,7 @@ __all__ = [
     "rate_distortion_loss",
     "regrow",
     "repattern",
+    "sample_dpp",
     "select_diverse",
     "soft_argmax",
     "soft_argmin",

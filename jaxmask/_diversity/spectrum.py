@@ -1,5 +1,6 @@
-"""The eigenvalues of a semidefinite matrix, and which of them are only rounding errors."""
+"""A semidefinite matrix's eigenvalues, which of them are rounding errors, and their entropy."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jaxtyping import Float
 
 from jaxmask._core.derivatives import custom_vjp, first_order_only
 from jaxmask._core.precision import matmul, safe_divide
+from jaxmask._ops.eigh import eigenvectors
 
 
 class Spectrum(NamedTuple):
@@ -39,16 +41,44 @@ class Spectrum(NamedTuple):
         return error * safe_divide(error, jnp.maximum(values, error))
 
 
-def _eigenpairs(matrix: Array) -> tuple[Spectrum, Array]:
+def _eigenpairs(amid: int, matrix: Array) -> tuple[Spectrum, Array]:
     """The solver's values err beside the largest; Rayleigh quotients only beside the entries."""
-    vectors, _ = lax.linalg.eigh(matrix, symmetrize_input=False)
+    vectors = eigenvectors(matrix, amid=amid)
     values = jnp.sum(vectors * matmul(matrix, vectors), 0)
     return Spectrum(values, matmul(jnp.diagonal(matrix), vectors * vectors)), vectors
 
 
-def _backward(vectors: Array, cotangent: Spectrum) -> tuple[Any]:
+def _backward(amid: int, vectors: Array, cotangent: Spectrum) -> tuple[Any]:
     """Autodiff would go through the eigenvectors, whose derivative is infinite at a repeat."""
     return (matmul(vectors * cotangent.values[None, :], vectors.T),)
 
 
-spectrum = custom_vjp(first_order_only("vendi_score", _eigenpairs), _backward)
+def _forward(amid: int, matrix: Array) -> tuple[Spectrum, Array]:
+    return first_order_only("vendi_score", functools.partial(_eigenpairs, amid))(matrix)
+
+
+# `spectrum(amid, matrix)`, where `amid` is how many multiply-adds it took to make the matrix.
+spectrum = custom_vjp(_forward, _backward, static=1)
+
+
+def renyi_entropy(values: Array, real: Array, order: Array) -> Array:
+    """The entropy of the shares of the `real` values."""
+    eps = jnp.finfo(values.dtype).eps
+    values = safe_divide(values, lax.stop_gradient(values.max()))
+    # A zero eigenvalue that grew would still take its share from the others.
+    total = jnp.where(real, values, values - lax.stop_gradient(values)).sum()
+    share = jnp.where(real, safe_divide(values, total), 0)
+    log_share = jnp.log(jnp.where(real, share, 1))
+
+    # At order 1 the formula is 0 / 0. Nearby, it is a series in the cumulants of `log_share`.
+    near_one, infinite = jnp.abs(order - 1) < eps**0.2 / 2, jnp.isposinf(order)
+    step = jnp.where(near_one, order - 1, 0)
+    mean = jnp.sum(share * log_share)
+    m2, m3, m4 = (jnp.sum(share * (log_share - mean) ** power) for power in (2, 3, 4))
+    series = -(mean + step * (m2 / 2 + step * (m3 / 6 + step * (m4 - 3 * m2**2) / 24)))
+
+    order = jnp.where(near_one | infinite, 2, order)
+    largest = log_share[values.argmax()]
+    powers = jnp.where(real, jnp.exp(order * jnp.where(real, log_share - largest, 0)), 0)
+    formula = (order * largest + jnp.log(jnp.where(real.any(), powers.sum(), 1))) / (1 - order)
+    return jnp.where(near_one, series, jnp.where(infinite, -largest, formula))

@@ -1,18 +1,27 @@
 """A recursion of matmuls, which on a CPU are several times faster than LAPACK's solves."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmask._core.batching import as_batch
 from jaxmask._core.precision import matmul
+from jaxmask._ops.logdet import sweep
 from jaxmask._ops.logdet.xla import from_root
 from jaxmask._ops.tuning import CPU
 
 
-def invert(matrix: Array) -> tuple[Array, Array]:
+def invert(matrix: Array, around: Array | None = None) -> tuple[Array, Array]:
+    if around is not None:
+        log_det, inverse = invert(matrix)
+        return log_det, _product(around.T, _product(inverse, around))
     size = len(matrix)
+    if size <= CPU.TINY_MATRIX:
+        return as_batch(_invert_tiny, matrix)
     leaves = 2 ** ((size - 1) // CPU.CHOLESKY_LEAF).bit_length()
     if spare := -size % leaves:
         identity = jnp.eye(size + spare, dtype=matrix.dtype)
@@ -20,6 +29,20 @@ def invert(matrix: Array) -> tuple[Array, Array]:
         matrix = jnp.where(inside[:, None], jnp.pad(matrix, (0, spare)), identity)
     log_det, inverse, _ = _by_halves(matrix, 0)
     return log_det, inverse[:size, :size]
+
+
+def _product(a: Array, b: Array) -> Array:
+    """`a @ b`. Under `vmap` a matmul spends most of a microsecond on each matrix, however tiny."""
+    if len(b) > CPU.UNROLL:
+        return matmul(a, b)
+    return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
+
+
+def _invert_tiny(matrices: Array) -> tuple[Array, Array]:
+    """LAPACK is called for each matrix, which only a few of the larger ones repay."""
+    if len(matrices) >= CPU.LANES or matrices.shape[1] <= CPU.TINY_MATRIX // 2:
+        return sweep.invert(matrices)
+    return jax.vmap(lambda matrix: from_root(_leaf_root(matrix)))(matrices)
 
 
 def _by_halves(matrix: Array, level: int) -> tuple[Array, Array, Array]:

@@ -1,5 +1,6 @@
 """What a determinant and its gradient need to know of a matrix that may be singular."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -23,7 +24,7 @@ INVERT = Operation(
 
 # These refer to the matrix scaled to a unit diagonal. An eigenvalue below the first amplifies
 # rounding errors too much to trust the result. One within the second's roundings of zero is zero.
-_TRUSTED_EIGENVALUE = 2.0**-7
+TRUSTED_EIGENVALUE = 2.0**-7
 _NOISE = 8
 
 
@@ -47,9 +48,15 @@ class Factored(NamedTuple):
         return cls(log_det, inverse, jnp.zeros_like(log_det), jnp.zeros_like(inverse[0]))
 
 
-def factor_or_doubt(matrix: Float[Array, "n n"]) -> tuple[Factored, Array]:
-    """Factor a well-conditioned matrix, or say that it is not. Then the factors are zeros."""
-    regular, doubtful = _by_cholesky(lax.stop_gradient(matrix), _TRUSTED_EIGENVALUE)
+def factor_or_doubt(
+    matrix: Float[Array, "n n"], floor: float = TRUSTED_EIGENVALUE, *, is_rare: bool = False
+) -> tuple[Factored, Array]:
+    """Factor a matrix with no eigenvalue under about `floor`, or give zeros and say so.
+
+    `is_rare` is for a path that is seldom taken, and should be quick to compile and not to run.
+    """
+    invert = xla.invert if is_rare else INVERT
+    regular, doubtful = _by_cholesky(lax.stop_gradient(matrix), floor, invert)
     return jax.tree.map(lambda each: jnp.where(doubtful, 0, each), regular), doubtful
 
 
@@ -80,10 +87,12 @@ def refactor_if(
     return only_if(singular, by_eigenvalues, lambda: regular)
 
 
-def _by_cholesky(matrix: Array, floor: float) -> tuple[Factored, Array]:
+def _by_cholesky(
+    matrix: Array, floor: float, invert: Callable[..., tuple[Array, Array]] = INVERT
+) -> tuple[Factored, Array]:
     """The factors, and whether they failed or the smallest eigenvalue is about `floor` or less."""
     chex.assert_shape(matrix, (len(matrix), len(matrix)))
-    log_det, inverse = INVERT(matrix)
+    log_det, inverse = invert(matrix)
     sizes = diagonal(matrix)
     # The mean of the inverse's eigenvalues, weighted by themselves, is close to the largest
     # whenever that stands out.
