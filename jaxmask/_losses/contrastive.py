@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.derivatives import custom_vjp
-from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
+from jaxmask._core.entry import jitted
 from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import nan_unless
-from jaxmask._core.sharding import AxisName, psum
+from jaxmask._core.sharding import AxisName
 from jaxmask._losses.averaging import mean_of
-from jaxmask._losses.pairs import pair_distances, pairs_of, shrink_for
+from jaxmask._losses.pair_slabs import Sums, sum_over_slabs
+from jaxmask._losses.pairs import FROM_HOST, batch_of, extent, sum_over_devices
 from jaxmask._ops.distances import Metric
-from jaxmask._ops.reduce import count_by_row
+from jaxmask._ops.reduce import sums
 
 
-@jitted("metric", "axis_name", labels=labels_from_host, where=mask_from_host)
+@jitted("metric", "axis_name", **FROM_HOST)
 def contrastive_loss(
     embeddings: ArrayLike,
     labels: ArrayLike,
@@ -28,6 +29,9 @@ def contrastive_loss(
     pos_margin: ArrayLike = 0.0,
     neg_margin: ArrayLike = 1.0,
     metric: Metric = "euclidean",
+    references: ArrayLike | None = None,
+    reference_labels: ArrayLike | None = None,
+    reference_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
@@ -43,9 +47,13 @@ def contrastive_loss(
         pos_margin: The distance within which a pair with one label is left alone.
         neg_margin: The distance beyond which a pair with two labels is left alone.
         metric: `"euclidean"`, `"sqeuclidean"`, `"manhattan"` or `"cosine"`.
+        references: Shape `(others, features)`: a memory bank, or the other tower's embeddings.
+            Positives and negatives then come from these alone.
+        reference_labels: One integer per reference.
+        reference_where: True for the references to keep.
         where: True for the samples to keep.
         axis_name: A mapped axis (`shard_map`, `pmap`, `vmap`) that the batch is spread over.
-            Pairs span the devices, and each device works on its own rows.
+            Pairs span the devices, and each device works on its own anchors.
         empty: The result when no pair of either kind is active. If only one kind has none, its
             mean is 0.
 
@@ -53,42 +61,51 @@ def contrastive_loss(
         >>> print(jm.contrastive_loss([[0.0], [2.0], [2.25]], [7, 7, 4]))
         2.75
     """
-    pairs = pairs_of(labels, where, axis_name)
-    distances, largest = pair_distances(embeddings, pairs, metric, axis_name, symmetric=True)
-    pos_margin = as_scalar("pos_margin", pos_margin, distances.dtype)
-    neg_margin = as_scalar("neg_margin", neg_margin, distances.dtype)
-    shrink = shrink_for(largest, pos_margin, neg_margin)
-    totals, counts = psum(_hinges(distances, pos_margin, neg_margin, pairs, shrink), axis_name)
-    loss = mean_of(totals, counts * shrink, empty=0.0).sum()
-    loss = jnp.where(counts.sum() == 0, as_scalar("empty", empty, loss.dtype), loss)
+    batch = batch_of(
+        embeddings, labels, where, references, reference_labels, reference_where, metric, axis_name
+    )
+    dtype = batch.anchors.dtype
+    margins = as_scalar("pos_margin", pos_margin, dtype), as_scalar("neg_margin", neg_margin, dtype)
+    is_sound, shrink = extent(batch, *margins)
+    on_device = functools.partial(sum_over_slabs, _hinges, symmetric=True)
+    totals, counts = sum_over_devices(on_device, batch, margins, shrink)
+    pull, push = (mean_of(totals[k], counts[k] * shrink, empty=0.0) for k in range(2))
+    loss = jnp.where(counts[0] + counts[1] == 0, as_scalar("empty", empty, dtype), pull + push)
     # A NaN compares as inactive, and must not pass for a batch with nothing left to learn.
-    return nan_unless(~jnp.isnan(totals[0]), loss)
+    return nan_unless(is_sound, loss)
+
+
+def _hinges(
+    distances: Array, margins: tuple[Array, Array], shrink: Array, pairs: Pairs, *, mirrored: bool
+) -> Sums:
+    return _sums(distances, margins, shrink, pairs)
 
 
 def _forward(
-    distances: Array, pos_margin: Array, neg_margin: Array, pairs: Pairs, shrink: Array
-) -> tuple[Any, Any]:
-    """The sums, times `shrink`, and the counts of the positive and the negative pairs' hinges."""
-    # Above zero for a pair that is too far apart, and below for one that is too close. A pair that
-    # is not valid keeps its distance of 0.
-    excess = shrink * jnp.where(
-        pairs.positive(),
-        jax.nn.relu(distances - pos_margin),
-        jnp.where(pairs.negative(), -jax.nn.relu(neg_margin - distances), distances),
+    distances: Array, margins: tuple[Array, Array], shrink: Array, pairs: Pairs
+) -> tuple[Sums, Any]:
+    """The positive pairs that are too far apart, and the negative ones that are too close."""
+
+    def by_row(excess: Array, valid: Array) -> tuple[Array, ...]:
+        active = valid & (excess > 0)
+        return sums([jnp.where(active, excess * shrink, 0), active], (1,))
+
+    too_far = by_row(distances - margins[0], pairs.positive())
+    too_close = by_row(margins[1] - distances, pairs.negative())
+    totals, counts = jnp.array([too_far, too_close]).sum((2, 3)).T
+    return (totals, counts), (distances, margins, shrink, pairs, counts)
+
+
+def _backward(saved: Any, cotangents: Sums) -> tuple[Any, ...]:
+    """Autodiff would keep a mask for each kind. `between` ignores the pairs that are not valid."""
+    distances, margins, shrink, pairs, counts = saved
+    pull, push = cotangents[0] * shrink
+    grad_distances = jnp.where(
+        pairs.labels[None] == pairs.anchors.labels[:, None],
+        jnp.where(distances > margins[0], pull, 0),
+        jnp.where(distances < margins[1], -push, 0),
     )
-    # The positive and negative parts, spelt so as to share no term that XLA would write to memory.
-    too_far = (jnp.maximum(excess, -excess) + excess).sum() / 2
-    too_close = (jnp.abs(excess) - excess).sum() / 2
-    counts = jnp.stack(count_by_row(excess > 0, excess < 0)).sum(1, excess.dtype)
-    return (jnp.stack([too_far, too_close]), counts), (excess, counts, shrink)
+    return grad_distances, (-pull * counts[0], push * counts[1]), None, None
 
 
-def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array | None, ...]:
-    """One signed matrix serves both passes, where autodiff would keep a mask for each kind."""
-    excess, counts, shrink = saved
-    per_positive, per_negative = cotangents[0] * shrink
-    grad_distances = jnp.where(excess > 0, per_positive, jnp.where(excess < 0, -per_negative, 0))
-    return grad_distances, -per_positive * counts[0], per_negative * counts[1], None, None
-
-
-_hinges = custom_vjp(_forward, _backward)
+_sums = custom_vjp(_forward, _backward)

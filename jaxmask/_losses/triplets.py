@@ -1,25 +1,39 @@
-"""The triplet loss over all triplets of a batch, in memory that grows only with the pairs."""
+"""The triplet loss over the mined triplets of a batch, none of which is ever formed."""
 
 from __future__ import annotations
 
-from typing import Literal, Unpack, overload
+import functools
+from typing import Literal, Unpack, get_args, overload
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmask._core.checks import ArrayLike, as_scalar
-from jaxmask._core.entry import jitted, labels_from_host, mask_from_host
+from jaxmask._core.checks import ArrayLike, as_scalar, check_choice
+from jaxmask._core.entry import jitted
+from jaxmask._core.pairs import Pairs
+from jaxmask._core.precision import nan_unless, unfolded
 from jaxmask._core.sharding import AxisName, psum
-from jaxmask._losses.averaging import AveragingOptions, mean_of
-from jaxmask._losses.pairs import pair_distances, pairs_of, shrink_for
-from jaxmask._ops.distances import Metric
-from jaxmask._ops.triplets import total_and_active
+from jaxmask._losses.averaging import mean_of
+from jaxmask._losses.pair_slabs import Sums, map_over_slabs, sum_over_slabs
+from jaxmask._losses.pairs import (
+    FROM_HOST,
+    Batch,
+    PairOptions,
+    batch_of,
+    extent,
+    pairs_of,
+    sum_over_devices,
+)
+from jaxmask._ops.distances import Metric, distances
+from jaxmask._ops.triplets import Kind, threshold, total_and_active, with_classes
+
+Mining = Literal["all", "semihard", "hard", "batch_hard"]
 
 
-class _Options(AveragingOptions, total=False):
+class _Options(PairOptions, total=False):
     margin: ArrayLike
-    metric: Metric
-    where: ArrayLike | None
+    mining: Mining
 
 
 @overload
@@ -42,19 +56,23 @@ def triplet_loss(
 def triplet_loss(
     embeddings: ArrayLike, labels: ArrayLike, *, return_count: bool, **options: Unpack[_Options]
 ) -> Array | tuple[Array, Array]: ...
-@jitted("metric", "axis_name", "return_count", labels=labels_from_host, where=mask_from_host)
+@jitted("metric", "mining", "axis_name", "return_count", **FROM_HOST)
 def triplet_loss(
     embeddings: ArrayLike,
     labels: ArrayLike,
     *,
     margin: ArrayLike = 0.2,
     metric: Metric = "euclidean",
+    mining: Mining = "all",
+    references: ArrayLike | None = None,
+    reference_labels: ArrayLike | None = None,
+    reference_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
     axis_name: AxisName = None,
     empty: ArrayLike = 0.0,
     return_count: bool = False,
 ) -> Array | tuple[Array, Array]:
-    """The nonzero mean of `max(d(a, p) - d(a, n) + margin, 0)` over all valid triplets.
+    """The nonzero mean of `max(d(a, p) - d(a, n) + margin, 0)` over the valid triplets.
 
     A triplet is valid if `p` is another sample with the label of `a`, and `n` has a different one.
     It is active if its term is above zero; one that is exactly at zero has no gradient.
@@ -64,6 +82,13 @@ def triplet_loss(
         labels: One integer per sample, of any value and in any order.
         margin: How much farther than a positive each negative should be.
         metric: `"euclidean"`, `"sqeuclidean"`, `"manhattan"` or `"cosine"`.
+        mining: Which active triplets to keep: `"all"`; `"semihard"`, those with
+            `d(a, p) < d(a, n)`; `"hard"`, the others; or `"batch_hard"`, each anchor's farthest
+            positive with its nearest negative.
+        references: Shape `(others, features)`: a memory bank, or the other tower's embeddings.
+            Positives and negatives then come from these alone.
+        reference_labels: One integer per reference.
+        reference_where: True for the references to keep.
         where: True for the samples to keep.
         axis_name: A mapped axis (`shard_map`, `pmap`, `vmap`) that the batch is spread over.
             Triplets span the devices, and each device works on its own anchors.
@@ -77,20 +102,67 @@ def triplet_loss(
         >>> print(loss, active)
         1.5 1.0
     """
-    pairs = pairs_of(labels, where, axis_name)
-    distances, largest = pair_distances(embeddings, pairs, metric, axis_name, symmetric=False)
-    margin = as_scalar("margin", margin, distances.dtype)
-    shrink = shrink_for(largest, margin)
-    total, active = psum(total_and_active(distances, margin, pairs, shrink), axis_name)
+    check_choice("mining", mining, get_args(Mining))
+    batch = batch_of(
+        embeddings, labels, where, references, reference_labels, reference_where, metric, axis_name
+    )
+    margin = as_scalar("margin", margin, batch.anchors.dtype)
+    is_sound, shrink = extent(batch, margin)
+    on_device = _batch_hard if mining == "batch_hard" else functools.partial(_of_kind, mining)
+    (total,), (active,) = sum_over_devices(on_device, batch, margin, shrink)
     # A NaN compares as inactive, and must not pass for a batch with nothing left to learn.
-    active = jnp.where(jnp.isnan(total), lax.stop_gradient(total), active)
-    loss = mean_of(total, active * shrink, empty=empty)
-    return (loss, active) if return_count else loss
+    loss = nan_unless(is_sound, mean_of(total, active * shrink, empty=empty))
+    return (loss, nan_unless(is_sound, active)) if return_count else loss
 
 
-@jitted("axis_name", labels=labels_from_host, where=mask_from_host)
+def _of_kind(kind: Kind, batch: Batch, margin: Array, shrink: Array) -> Sums:
+    def hinges(distances: Array, margin: Array, shrink: Array, pairs: Pairs, *, mirrored: bool):
+        total, active = total_and_active(
+            distances, margin, shrink, pairs, kind=kind, mirrored=mirrored
+        )
+        return total[None], active[None]
+
+    return sum_over_slabs(hinges, batch._replace(pairs=with_classes(batch.pairs)), margin, shrink)
+
+
+def _batch_hard(batch: Batch, margin: Array, shrink: Array) -> Sums:
+    """Only two pairs of each anchor have a gradient, so they are found first and measured again."""
+    references = batch.all_references()
+    if not len(references):
+        return jnp.zeros(1, margin.dtype), jnp.zeros(1, margin.dtype)
+
+    def to_its_own(anchor: Array, others: Array) -> Array:
+        return distances(anchor[None], others, batch.metric)[0]
+
+    columns = map_over_slabs(_hardest, batch)
+    picked = references.at[columns].get(mode="clip")
+    to_positive, to_negative = jax.vmap(to_its_own)(batch.anchors, picked).T
+    reach = threshold(*jax.lax.stop_gradient((to_positive, unfolded(margin))))
+    active = (columns < len(references)).all(1) & (to_negative < reach)
+    hinges = jnp.where(active, (to_positive - to_negative) * shrink + margin * shrink, 0)
+    return hinges.sum(keepdims=True), active.sum(dtype=hinges.dtype, keepdims=True)
+
+
+def _hardest(distances: Array, pairs: Pairs) -> Array:
+    """The columns of the first farthest positive and nearest negative; past the end for none."""
+    columns = jax.lax.broadcasted_iota(jnp.int32, distances.shape, 1)
+
+    def first_lowest(costs: Array, valid: Array) -> Array:
+        lowest = jnp.where(valid, costs, jnp.inf).min(1, keepdims=True)
+        return jnp.where(valid & (costs == lowest), columns, distances.shape[1]).min(1)
+
+    found = first_lowest(-distances, pairs.positive()), first_lowest(distances, pairs.negative())
+    return jnp.stack(found, 1)
+
+
+@jitted("axis_name", **FROM_HOST)
 def count_triplets(
-    labels: ArrayLike, *, where: ArrayLike | None = None, axis_name: AxisName = None
+    labels: ArrayLike,
+    *,
+    reference_labels: ArrayLike | None = None,
+    reference_where: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
 ) -> Array:
     """The number of valid triplets: `sum(k * (k - 1) * (n - k))` over classes of size `k`.
 
@@ -98,6 +170,8 @@ def count_triplets(
 
     Args:
         labels: One integer per sample.
+        reference_labels: The labels of the references, if positives and negatives come from those.
+        reference_where: True for the references to keep.
         where: True for the samples to keep.
         axis_name: A mapped axis that the batch is spread over.
 
@@ -105,11 +179,12 @@ def count_triplets(
         >>> print(jm.count_triplets([7, 7, 4]))
         2.0
     """
-    labels, kept, anchors = pairs_of(labels, where, axis_name)
-    # Masked samples sort to the end, where the count of the kept ones cuts them off.
+    anchors, labels, kept, _ = pairs_of(labels, where, reference_labels, reference_where, axis_name)
+    # Masked references sort to the end, where the count of the kept ones cuts them off.
     in_order = jnp.sort(jnp.where(kept, labels, labels.dtype.type(jnp.iinfo(labels.dtype).max)))
-    start, stop = (jnp.searchsorted(in_order, labels[anchors], side) for side in ("left", "right"))
-    samples = kept.sum(dtype=stop.dtype)
-    size = jnp.minimum(stop, samples) - start
-    per_anchor = (size - 1).astype(jnp.float32) * (samples - size).astype(jnp.float32)
-    return psum(jnp.where(kept[anchors], per_anchor, 0).sum(), axis_name)
+    start, stop = (jnp.searchsorted(in_order, anchors.labels, side) for side in ("left", "right"))
+    references = kept.sum(dtype=stop.dtype)
+    size = jnp.minimum(stop, references) - start
+    positives = size - 1 if reference_labels is None else size
+    per_anchor = positives.astype(jnp.float32) * (references - size).astype(jnp.float32)
+    return psum(jnp.where(anchors.kept, per_anchor, 0).sum(), axis_name)

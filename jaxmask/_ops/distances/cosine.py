@@ -1,11 +1,12 @@
-"""The cosine distance: `1 - cos` for rows far apart, and half the squared chord for close ones.
+"""The cosine distance: half the squared chord between unit rows, which keeps its digits.
 
-The first keeps the ties and the exact zeros of the rows' products. The second keeps its digits.
+Making unit rows rounds them. Where the rows' own products are exact, `1 - cos` serves the pairs
+that are far apart, and keeps their ties and zeros.
 """
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxmask._core.directions import shrink_rows, weighted
 from jaxmask._core.precision import matmul, safe_divide, safe_sqrt
@@ -14,6 +15,17 @@ from jaxmask._core.precision import matmul, safe_divide, safe_sqrt
 CLOSE = 2.0**-5
 # Unit rows are off by up to this many roundings.
 _NOISE = 4
+
+
+def may_tie(x: Array, weights: Array | None) -> Bool[Array, " n"]:
+    """The rows whose products may be exact: small integers in some unit, or at least half zeros.
+
+    Of two rows that share no nonzero feature, one is at least half zeros.
+    """
+    steps = x * shrink_rows(x) * 2.0 ** (jnp.finfo(x.dtype).nmant // 2)
+    is_coarse = jnp.abs(steps - jnp.round(steps)).sum(1) == 0
+    nonzero = jnp.abs(jnp.sign(weighted(x, weights))).sum(1)
+    return is_coarse | (2 * nonzero <= x.shape[1])
 
 
 def from_products(x: Array, y: Array, weights: Array | None) -> Float[Array, "n m"]:

@@ -13,16 +13,13 @@ from jaxtyping import Bool, Float
 from jaxmask._core.branching import only_if
 from jaxmask._core.checks import check_choice
 from jaxmask._core.derivatives import custom_vjp
-from jaxmask._core.directions import unit_rows, weighted
-from jaxmask._core.dispatch import at_most
-from jaxmask._core.precision import absolute, safe_divide, sign
-from jaxmask._ops.distances import by_matmul, cosine, direct
-from jaxmask._ops.distances.by_matmul import Centred
+from jaxmask._core.directions import weighted
+from jaxmask._core.pairs import Pairs
+from jaxmask._core.precision import absolute, divide, sign
+from jaxmask._ops.distances import by_matmul, direct
+from jaxmask._ops.distances.measure import Only, Task, from_rows, measure
+from jaxmask._ops.distances.points import Points, prepared
 from jaxmask._ops.distances.reference import METRICS, Metric
-from jaxmask._ops.reduce import any_of
-from jaxmask._ops.tuning import CPU
-
-Only = Callable[[Array], Array]
 
 
 def distances(
@@ -42,160 +39,166 @@ def distances(
     """
     check_choice("metric", metric, METRICS)
     chex.assert_rank(jax.tree.leaves((x, y)), 2)
-    far = None
-    if metric == "cosine":
-        far = cosine.from_products(*lax.stop_gradient((x, x if y is None else y, weights)))
-        x, y = jax.tree.map(lambda points: unit_rows(points, weights), (x, y))
-    return _distances(metric, symmetric, x, y, weights, needed, far)[0]
+    points = prepared(x, y, metric, weights)
+    return _distances(metric, y is None, symmetric, *points, weights, needed, None)[0]
+
+
+def between(
+    x: Points,
+    y: Points,
+    metric: Metric,
+    pairs: Pairs,
+    *,
+    is_whole: bool = False,
+    symmetric: bool = False,
+    resolution: Array | None = None,
+) -> Float[Array, "n m"]:
+    """`distances` for the valid pairs of a slab of anchors `x` and their references `y`.
+
+    Args:
+        is_whole: `x` is all of `y`.
+        symmetric: The slabs' anchors make up `y`, and their cotangents a symmetric matrix. The
+            anchors then receive the whole gradient.
+        resolution: As in `Task`.
+    """
+    return _distances(metric, is_whole, symmetric, x, y, None, pairs, resolution)[0]
 
 
 def distances_to(
     y: Float[Array, "m d"], metric: Metric, weights: Array | None
 ) -> Callable[[Array], Float[Array, "n m"]]:
     """For a loop without gradients: a function from indices into `y` to those rows' distances."""
-    points = unit_rows(y, weights) if metric == "cosine" else y
-    is_extreme, is_zero = direct.has_extremes(points, weights), (points == 0).all(1)
-    measure = _measure_to("sqeuclidean" if metric == "cosine" else metric, points, weights)
+    points, _ = prepared(y, None, metric, weights)
+    is_extreme = direct.has_extremes(points.rows, weights)
 
     def block(rows: Array) -> Array:
         only = _only(rows[:, None] != lax.iota(rows.dtype, len(y))[None, :], False)
-        result, _ = measure(points[rows], only, lambda: is_extreme)
-        if metric != "cosine":
-            return result
-        return only(jnp.where(is_zero[rows, None] | is_zero[None], 1, cosine.from_chords(result)))
+        x = jax.tree.map(lambda each: each[rows], points)
+        return from_rows(Task(metric, x, points, weights, only, lambda: is_extreme))[0]
 
     return block
 
 
-def _measure_to(
-    metric: Metric, y: Array, weights: Array | None
-) -> Callable[[Array, Only, Callable[[], Array]], tuple[Array, Array | None]]:
-    """A function from `x` to its distances, and to whether a backward matmul would cancel."""
-    centre = by_matmul.centre_of(y)
-    y_centred = Centred.of(y, centre, weights)
-
-    def measure(x: Array, only: Only, is_extreme: Callable[[], Array]) -> tuple[Array, Any]:
-        def from_differences() -> Array:
-            return only(direct.distances(metric, x, y, weights, is_extreme()))
-
-        if metric == "manhattan" or _is_small(x, y):
-            return from_differences(), None
-        squares, doubtful, gradient_doubtful = by_matmul.squared_distances(
-            Centred.of(x, centre, weights), y_centred, weights, only
-        )
-
-        def from_squares() -> Array:
-            return jnp.sqrt(only(squares())) if metric == "euclidean" else only(squares())
-
-        return only_if(doubtful, from_differences, from_squares), gradient_doubtful
-
-    return measure
-
-
-def _is_small(x: Array, y: Array) -> bool:
-    few_differences = at_most(x.size * y.shape[0], CPU.FEW_DIFFERENCES)
-    return few_differences or x.shape[1] <= CPU.FEW_FEATURES or at_most(x.shape[0], 1)
-
-
 def _value(
-    metric: Metric, symmetric: bool, x: Array, y: Array | None, weights: Any, needed: Any, far: Any
+    metric: Metric,
+    is_whole: bool,
+    symmetric: bool,
+    x: Points,
+    y: Points,
+    weights: Array | None,
+    needed: Array | Pairs | None,
+    resolution: Array | None,
 ) -> tuple[Array, Array | None]:
-    """For the cosine distance, the rows are unit vectors and `far` is `1 - cos`."""
-    others, only = x if y is None else y, _only(needed, y is None)
-
     def is_extreme() -> Array:
-        flags = [direct.has_extremes(points, weights) for points in jax.tree.leaves((x, y))]
+        flags = [direct.has_extremes(each.rows, weights) for each in ([x] if is_whole else [x, y])]
         return functools.reduce(jnp.logical_or, flags)
 
-    if metric != "cosine":
-        return _measure_to(metric, others, weights)(x, only, is_extreme)
-
-    def with_chords() -> tuple[Array, Array | None]:
-        chords, doubtful = _measure_to("sqeuclidean", others, weights)(x, only, is_extreme)
-        return only(jnp.where(far < cosine.CLOSE, cosine.from_chords(chords), far)), doubtful
-
-    if _is_small(x, others):
-        return with_chords()
-    any_close, any_nan = any_of(only(far < cosine.CLOSE), jnp.isnan(far))
-    return only_if(any_close | any_nan, with_chords, lambda: (only(far), jnp.bool(False)))
+    # A determinant subtracts the rows of close points, and needs every entry of them accurate.
+    only, pair_by_pair = _only(needed, is_whole), isinstance(needed, Pairs)
+    return measure(Task(metric, x, y, weights, only, is_extreme, resolution, pair_by_pair))
 
 
-def _forward(metric: Metric, symmetric: bool, *operands: Any) -> tuple[Any, Any]:
+def _forward(metric: Metric, is_whole: bool, symmetric: bool, *operands: Any) -> tuple[Any, Any]:
     # A second derivative meets the distances again, with cotangents that need not be symmetric.
-    results = _distances(metric, False, *operands)
+    results = _distances(metric, is_whole, False, *operands)
     return results, (*operands[:-1], *results)
 
 
-def _backward(metric: Metric, symmetric: bool, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+def _backward(
+    metric: Metric, is_whole: bool, symmetric: bool, saved: Any, cotangents: Any
+) -> tuple[Any, ...]:
     x, y, weights, needed, result, doubtful = saved
-    others = x if y is None else y
     # A pair's share of the gradient is `slope(x[i] - y[j], coefficient[i, j], result[i, j])`.
-    coefficients = _only(needed, y is None)(cotangents[0])
-    if metric == "euclidean":
-        coefficients = safe_divide(coefficients, result * _into_range(result))
-    elif metric == "sqeuclidean":
-        coefficients *= 2
+    if metric == "euclidean":  # a pair that is not needed is at the corner
+        coefficients = jnp.where(result == 0, 0, cotangents[0] / _in_range(result))
+    else:
+        coefficients = _only(needed, is_whole)(cotangents[0]) * (1 + (metric == "sqeuclidean"))
 
     def slope(gap: Array, coefficient: Array, distance: Array) -> Array:
         if metric == "euclidean":
-            return coefficient * (gap * _into_range(distance))
+            return coefficient * (gap * _to_range(distance))
         return coefficient * (sign(gap) if metric == "manhattan" else gap)
 
     def from_differences() -> tuple[Array, Array | None]:
         along = functools.partial(direct.over_others, slope)
-        if y is not None:
-            return along(x, y, coefficients.T, result.T), along(y, x, coefficients, result)
+        if is_whole and symmetric:
+            return 2 * along(x.rows, x.rows, coefficients, result), None
+        if is_whole:
+            return along(x.rows, x.rows, coefficients + coefficients.T, result), None
+        grad_x = along(x.rows, y.rows, coefficients.T, result.T)
         if symmetric:
-            return 2 * along(x, x, coefficients, result), None
-        return along(x, x, coefficients + coefficients.T, result), None
+            return 2 * grad_x, None
+        return grad_x, along(y.rows, x.rows, coefficients, result).T.ravel()
 
-    centre = by_matmul.centre_of(others)  # outside the branch, where XLA shares it with `_value`
+    row_sums = coefficients.sum(1)  # outside the branch, a GPU takes them as it writes the rows
+    # Transposed arrays cross the branch flat. XLA would otherwise choose another layout for them,
+    # and pay with a slower matmul or a copy.
+    by_feature = x.centred.T.ravel()
 
     def from_matmuls() -> tuple[Array, Array | None]:
-        grad_x, grad_y = by_matmul.gradients(coefficients, x, others, centre)
-        if y is not None:
-            return grad_x, grad_y
-        return 2 * grad_x if symmetric else grad_x + grad_y, None
+        grad_x = by_matmul.gradient_of_first(coefficients, row_sums, x, y)
+        if symmetric:
+            return 2 * grad_x, None
+        grad_y = by_matmul.gradient_of_second(
+            coefficients, by_feature.reshape(x.rows.shape[::-1]), y
+        )
+        return (grad_x + grad_y.T, None) if is_whole else (grad_x, grad_y.ravel())
 
+    # Outside the branch, a sum over slabs can undo the transpose of `grad_y` for nothing.
     if doubtful is None:
-        gradients = from_differences()
+        grad_x, grad_y = from_differences()
     else:
-        gradients = only_if(doubtful, from_differences, from_matmuls)
-    grad_x, grad_y = jax.tree.map(lambda each: weighted(each, weights), gradients)
-    if weights is None:
-        return grad_x, grad_y, None, None, None
+        grad_x, grad_y = only_if(doubtful, from_differences, from_matmuls)
 
     def per_weight(gap: Array, coefficient: Array, distance: Array) -> Array:
         if metric == "manhattan":
             return coefficient * absolute(gap)
         return slope(gap, coefficient, distance) * gap / 2
 
-    grad_weights = direct.over_others(per_weight, others, x, coefficients, result).sum(0)
-    return grad_x, grad_y, grad_weights, None, None
-
-
-_distances = custom_vjp(_forward, _backward, primal=_value, static=2)
-
-
-def _into_range(distances: Array) -> Array:
-    """A factor for distances so extreme that a cotangent over them would over- or underflow.
-
-    It is 1 wherever the Gram formula is trusted.
-    """
-    large = 2.0 ** (jnp.finfo(distances.dtype).maxexp // 2)
-    is_small = (distances < 1 / large) & (distances > 0)
-    return jnp.where(
-        distances > large, 1 / large, jnp.where(is_small, large, jnp.ones_like(distances))
+    grad_weights = None
+    if weights is not None:
+        grad_weights = direct.over_others(per_weight, y.rows, x.rows, coefficients, result).sum(0)
+    return (
+        Points.cotangent(weighted(grad_x, weights)),
+        None
+        if grad_y is None
+        else Points.cotangent(weighted(grad_y.reshape(y.rows.shape[::-1]).T, weights)),
+        grad_weights,
+        None,
+        None,
     )
 
 
-def _only(needed: Array | None, off_diagonal: bool) -> Only:
+_distances = custom_vjp(_forward, _backward, primal=_value, static=3)
+
+
+def _in_range(distances: Array) -> Array:
+    """Clipped, so that a cotangent over them neither overflows nor underflows.
+
+    Where the Gram formula is trusted, they stay as they are.
+    """
+    large = 2.0 ** (jnp.finfo(distances.dtype).maxexp // 2)
+    return jnp.where(
+        distances > large, large, jnp.where(distances < 1 / large, 1 / large, distances)
+    )
+
+
+def _to_range(distances: Array) -> Array:
+    """The factor by which `_in_range` changes them."""
+    clipped = _in_range(distances)
+    is_moved = (clipped != distances) & (distances != 0)
+    return divide(jnp.where(is_moved, clipped, 1), jnp.where(is_moved, distances, 1))
+
+
+def _only(needed: Array | Pairs | None, off_diagonal: bool) -> Only:
     """A function that zeroes the pairs that are not needed."""
 
     def only(matrix: Array) -> Array:
         zero = jnp.zeros((), matrix.dtype)
         if off_diagonal:
             matrix = jnp.where(jnp.eye(matrix.shape[0], dtype=bool), zero, matrix)
+        if isinstance(needed, Pairs):
+            return jnp.where(needed.both_kept() if off_diagonal else needed.valid(), matrix, zero)
         return matrix if needed is None else jnp.where(needed, matrix, zero)
 
     return only

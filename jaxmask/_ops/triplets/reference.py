@@ -1,25 +1,49 @@
 """The triplets in plain `jax.numpy`, every one of them formed."""
 
+from typing import Literal, NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from jaxmask._core.pairs import Pairs
+from jaxmask._ops.triplets.threshold import threshold
 
-Matrix = Float[Array, "anchors samples"]
-
-
-def total_and_active(distances: Matrix, margin: Array, pairs: Pairs) -> tuple[Array, Array]:
-    hinges, active = _hinges(distances, margin, pairs)
-    return jnp.where(active, hinges, 0).sum(), active.sum(dtype=distances.dtype)
+Kind = Literal["all", "semihard", "hard"]
 
 
-def counts(distances: Matrix, margin: Array, pairs: Pairs) -> Matrix:
-    """In how many active triplets each pair is (a, p), or minus in how many it is (a, n)."""
-    active = _hinges(distances, margin, pairs)[1].astype(distances.dtype)
-    return active.sum(2) - active.sum(1)
+class Tally(NamedTuple):
+    """The active triplets of a slab of anchors.
+
+    Attributes:
+        gaps: The sum of their `d(a, p) - d(a, n)`, times `shrink`.
+        active: How many there are.
+        counts: In how many each pair is (a, p), or minus in how many it is (a, n). If `mirrored`,
+            the slab is a whole symmetric matrix, and these have their transpose added.
+    """
+
+    gaps: Array
+    active: Array
+    counts: Float[Array, "anchors references"]
 
 
-def _hinges(distances: Matrix, margin: Array, pairs: Pairs) -> tuple[Array, Array]:
-    hinges = distances[:, :, None] - distances[:, None, :] + margin
-    return hinges, pairs.positive()[:, :, None] & pairs.negative()[:, None, :] & (hinges > 0)
+def is_active(to_positive: Array, reach: Array, to_negative: Array, kind: Kind) -> Array:
+    """`reach` is the positive's `threshold`."""
+    within = to_negative < reach
+    if kind == "all":
+        return within
+    return within & (
+        to_positive < to_negative if kind == "semihard" else to_negative <= to_positive
+    )
+
+
+def tally(
+    distances: Array, margin: Array, shrink: Array, pairs: Pairs, *, kind: Kind, mirrored: bool
+) -> Tally:
+    to_positive, to_negative = distances[:, :, None], distances[:, None, :]
+    active = is_active(to_positive, threshold(to_positive, margin), to_negative, kind)
+    active &= pairs.positive()[:, :, None] & pairs.negative()[:, None, :]
+    gaps = jnp.where(active, (to_positive - to_negative) * shrink, 0).sum()
+    ones = active.astype(distances.dtype)
+    counts = ones.sum(2) - ones.sum(1)
+    return Tally(gaps, ones.sum(), counts + counts.T if mirrored else counts)

@@ -3,48 +3,73 @@
 So the counts are the gradient, and neither pass needs the triplets themselves.
 """
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmask._core.derivatives import custom_vjp
+from jaxmask._core.branching import only_if
 from jaxmask._core.dispatch import Implementation, Operation
 from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import unfolded
-from jaxmask._ops.triplets import cpu, reference, xla
+from jaxmask._ops.triplets import by_comparing, by_sorting, reference
+from jaxmask._ops.triplets.reference import Kind, Tally
+from jaxmask._ops.tuning import CPU, Accelerator, TripletPasses
 
-COUNTS = Operation(
-    "triplet_counts",
-    reference.counts,
-    xla=Implementation(xla.counts),
-    cpu=Implementation(cpu.counts, "cpu", lambda distances, *_: distances.size > 0),
+
+def _by_class_size(
+    passes: TripletPasses,
+    distances: Array,
+    margin: Array,
+    shrink: Array,
+    pairs: Pairs,
+    *,
+    kind: Kind,
+    mirrored: bool,
+) -> Tally:
+    """Comparing takes as long as the largest class, and sorting as the log of the references."""
+    arguments, references = (distances, margin, shrink, pairs), distances.shape[1]
+    if distances.size * references <= CPU.FEW_TRIPLETS:
+        return reference.tally(*arguments, kind=kind, mirrored=mirrored)
+    compare = functools.partial(by_comparing.tally, *arguments, kind, mirrored, passes)
+    if references <= passes.sort_above:
+        return compare()
+    sort = functools.partial(by_sorting.tally, *arguments, kind, mirrored)
+    return only_if(jnp.max(pairs.anchors.positives) > passes.sort_above, sort, compare)
+
+
+TALLY = Operation(
+    "triplet_tally",
+    reference.tally,
+    xla=Implementation(lambda *args, **kw: _by_class_size(Accelerator.TRIPLET_PASSES, *args, **kw)),
+    cpu=Implementation(lambda *args, **kw: _by_class_size(CPU.TRIPLET_PASSES, *args, **kw), "cpu"),
 )
 
 
 def total_and_active(
-    distances: Array, margin: Array, pairs: Pairs, shrink: Array | float = 1.0
+    distances: Array, margin: Array, shrink: Array, pairs: Pairs, *, kind: Kind, mirrored: bool
 ) -> tuple[Array, Array]:
-    """`reference.total_and_active`. The total is in units of `1 / shrink`, a constant."""
-    return _total_and_active(distances, margin, pairs, jnp.asarray(shrink, distances.dtype))
+    """The sum of the active hinges times `shrink`, a constant, and their number.
+
+    `pairs` has its classes. If `mirrored`, the distances are a whole symmetric matrix, and get a
+    symmetric cotangent.
+    """
+    constants = jax.lax.stop_gradient((margin, shrink))
+    gaps, active, _ = _tally(kind, mirrored, distances, *constants, pairs)
+    return gaps + margin * shrink * active, active
 
 
-def _forward(distances: Array, margin: Array, pairs: Pairs, shrink: Array) -> tuple[Any, Any]:
-    counts = COUNTS(lax.stop_gradient(distances), unfolded(lax.stop_gradient(margin)), pairs)
-    # A row's counts add up to zero, so its distances may be measured from any origin. From its
-    # farthest active positive, no term is much larger than a hinge, and little cancels.
-    origin = lax.stop_gradient(jnp.where(counts > 0, distances, 0)).max(1, initial=0, keepdims=True)
-    # An inactive negative may be infinitely far away.
-    offsets = jnp.where((distances == jnp.inf) & pairs.negative(), 0, distances - origin)
-    active = jnp.abs(counts).sum() / 2
-    total = jnp.sum(counts * (offsets * shrink)) + margin * shrink * active
-    return (total, active), (counts, active, shrink)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _tally(
+    kind: Kind, mirrored: bool, distances: Array, margin: Array, shrink: Array, pairs: Pairs
+) -> Tally:
+    return TALLY(distances, unfolded(margin), shrink, pairs, kind=kind, mirrored=mirrored)
 
 
-def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array, None, None]:
-    counts, active, shrink = saved
-    per_hinge = cotangents[0] * shrink
-    return per_hinge * counts, per_hinge * active, None, None
-
-
-_total_and_active = custom_vjp(_forward, _backward)
+@_tally.defjvp
+def _(kind: Kind, mirrored: bool, primals: Any, tangents: Any) -> tuple[Tally, Tally]:
+    tally, shrink = _tally(kind, mirrored, *primals), primals[2]
+    gaps = jnp.sum(tally.counts * tangents[0]) * (shrink / (1 + mirrored))
+    return tally, Tally(gaps, jnp.zeros_like(tally.active), jnp.zeros_like(tally.counts))
