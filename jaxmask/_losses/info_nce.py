@@ -20,10 +20,10 @@ from jaxmask._losses.pair_slabs import Sums, sum_over_slabs
 from jaxmask._losses.pairs import FROM_HOST, PairOptions, batch_of, extent, sum_over_devices
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.reduce import SHRINK, sums
-from jaxmask._ops.softmax import exp_of_nonpositive
+from jaxmask._ops.softmax import exp_of_nonpositive, log_weights, softmax
 
-# The exponential of this is exactly zero, in float64 too.
-_UNDERFLOW = -1000
+# A row of distances times this adds up without overflow.
+_HEADROOM = 2.0**-24
 
 
 class _Options(PairOptions, total=False):
@@ -104,65 +104,59 @@ def info_nce_loss(
     return (loss, count) if return_count else loss
 
 
-class _Rows(NamedTuple):
-    """Per anchor: its nearest distance, one over its softmax's total, and over its positives.
-
-    The last two are zero for an anchor with no positive.
-    """
-
-    nearest: Array
-    per_weight: Array
-    per_positive: Array
-
-
 def _cross_entropies(
     distances: Array, temperature: Array, shrink: Array, pairs: Pairs, *, mirrored: bool
 ) -> Sums:
     return _sums(mirrored, distances, temperature, shrink, pairs)
 
 
-def _logits(distances: Array, nearest: Array, temperature: Array, valid: Array) -> Array:
-    """From the nearest reference, and kept finite, so that a weight of zero has no derivative."""
-    gaps = jnp.where(valid, nearest - distances, 0)
-    is_lost = ~valid | (gaps * (1 / temperature) < _UNDERFLOW)
-    return jnp.where(is_lost, _UNDERFLOW, divide(jnp.where(is_lost, 0, gaps), temperature))
+class _Rows(NamedTuple):
+    """Per anchor: its softmax's peak, one over its total, and one over its positives.
+
+    The last two are zero for an anchor with no positive.
+    """
+
+    peak: Array
+    per_weight: Array
+    per_positive: Array
+
+
+def _scores(distances: Array, pairs: Pairs) -> Array:
+    return jnp.where(pairs.valid(), -distances, -jnp.inf)
 
 
 def _forward(
     mirrored: bool, distances: Array, temperature: Array, shrink: Array, pairs: Pairs
 ) -> tuple[Sums, Any]:
-    valid, positive = pairs.valid(), pairs.positive()
-    nearest = jnp.where(valid, lax.stop_gradient(distances), jnp.inf)
-    nearest = nearest.min(1, keepdims=True, initial=jnp.inf)
-    weights = exp_of_nonpositive(_logits(distances, nearest, temperature, valid))
-    gaps, positives = sums([jnp.where(positive, distances - nearest, 0), positive], (1,))
+    scores, positive = _scores(distances, pairs), pairs.positive()
+    peak = lax.stop_gradient(scores).max(1, keepdims=True, initial=-jnp.inf)
+    peak, total, *_ = softmax(scores, (1,), peak=peak, temperature=temperature)
+    # Measured from the peak, a small temperature magnifies nothing that has cancelled.
+    gaps, positives = sums([jnp.where(positive, (peak - scores) * _HEADROOM, 0), positive], (1,))
     counts = positives > 0
-    total_weight = jnp.where(counts, weights.sum(1, keepdims=True), 1)
     per_positive = jnp.where(counts, 1 / jnp.maximum(positives, 1), 0)
-    excess = divide(gaps * per_positive, temperature)
-    terms = (jnp.log(total_weight) + excess) * shrink
-    rows = _Rows(nearest, jnp.where(counts, 1 / total_weight, 0), per_positive)
-    result = terms.sum(0), counts.sum(0, terms.dtype)
-    return result, (distances, temperature, shrink, pairs, rows, weights, excess)
+    excess = divide(gaps * per_positive, temperature) / _HEADROOM
+    terms = jnp.where(counts, jnp.log(total) + excess, 0)
+    rows = _Rows(peak, jnp.where(counts, 1 / total, 0), per_positive)
+    result = (terms * shrink).sum(0), counts.sum(0, terms.dtype)
+    return result, (distances, temperature, shrink, pairs, rows, excess)
 
 
 def _backward(mirrored: bool, saved: Any, cotangents: Sums) -> tuple[Array | None, ...]:
     """Autodiff would square the temperature, and has no symmetric cotangent."""
-    distances, temperature, shrink, pairs, rows, weights, excess = saved
-    scale = cotangents[0][0] * shrink / temperature
+    distances, temperature, shrink, pairs, rows, excess = saved
+    scores, scale = _scores(distances, pairs), cotangents[0][0] * shrink / temperature
 
-    def slopes(rows: _Rows, weights: Array) -> Array:
+    def slopes(rows: _Rows) -> Array:
+        weights = exp_of_nonpositive(log_weights(scores, rows.peak, temperature))
         return jnp.where(pairs.positive(), rows.per_positive, 0) - weights * rows.per_weight
 
-    def logits(rows: _Rows) -> Array:
-        return _logits(distances, rows.nearest, temperature, pairs.valid())
-
-    grad_distances = slopes(rows, weights)
+    grad_distances = slopes(rows)
     if mirrored:  # an anchor's column equals its row, and no transpose is needed
-        columns = jax.tree.map(jnp.transpose, rows)
-        grad_distances = (grad_distances + slopes(columns, exp_of_nonpositive(logits(columns)))) / 2
-    expected_logit = (weights * logits(rows)).sum(1, keepdims=True) * rows.per_weight
-    return scale * grad_distances, -scale * (excess + expected_logit).sum(), None, None
+        grad_distances = (grad_distances + slopes(jax.tree.map(jnp.transpose, rows))) / 2
+    logits = log_weights(scores, rows.peak, temperature)
+    mean_logit = (exp_of_nonpositive(logits) * logits).sum(1, keepdims=True) * rows.per_weight
+    return scale * grad_distances, -scale * (excess + mean_logit).sum(), None, None
 
 
 _sums = custom_vjp(_forward, _backward, static=1)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxmask._core.derivatives import custom_vjp
-from jaxmask._core.dispatch import by_platform
+from jaxmask._core.dispatch import as_if_on, by_platform
 from jaxmask._core.pairs import Anchors, Pairs
 from jaxmask._core.slabs import in_one_piece, over_slabs
 from jaxmask._losses.pairs import Batch
@@ -98,14 +98,21 @@ def _at_height(run: Callable[[int], T], batch: Batch) -> T:
     anchors, references = len(batch.anchors), len(batch.all_references())
 
     def height(slab: PairSlab) -> int:
-        if anchors * references <= slab.whole:
+        # Symmetry saves a matmul only in a matrix that is whole, so that may be larger.
+        if anchors * references <= (slab.whole if batch.references is None else slab.pairs):
             return anchors
-        slabs = -(-anchors // max(slab.pairs // references, slab.min_anchors))
+        # Each slab reads all the references, so it has some height. Few anchors are still cut.
+        slabs = -(
+            -anchors // max(slab.pairs // references, min(slab.min_anchors, -(-anchors // 4)))
+        )
         return -(-anchors // slabs)
 
-    on_cpu, elsewhere = height(CPU.PAIR_SLAB), height(Accelerator.PAIR_SLAB)
-    calls = {} if on_cpu == elsewhere else {"cpu": lambda: run(on_cpu)}
-    return by_platform(calls, lambda: run(elsewhere))
+    def on_cpu() -> T:
+        with as_if_on("cpu"):  # or each operation inside would be traced for every platform
+            return run(height(CPU.PAIR_SLAB))
+
+    calls = {} if height(CPU.PAIR_SLAB) == height(Accelerator.PAIR_SLAB) else {"cpu": on_cpu}
+    return by_platform(calls, lambda: run(height(Accelerator.PAIR_SLAB)))
 
 
 def _of_slab(
@@ -149,10 +156,10 @@ def _with_gradients(
 
     def one_slab(x: Points, pairs: Pairs) -> Any:
         def of_rows(x_rows: Array, y_rows: Array, parameters: Any) -> Sums:
-            points = x._replace(rows=x_rows), y._replace(rows=y_rows)
+            points = x._replace(centred=x_rows), y._replace(centred=y_rows)
             return _of_slab(plan, *points, parameters, constants, pairs)
 
-        totals, pullback, counts = jax.vjp(of_rows, x.rows, y.rows, parameters, has_aux=True)
+        totals, pullback, counts = jax.vjp(of_rows, x.centred, y.centred, parameters, has_aux=True)
         gradients = [pullback(unit / shrink) for unit in jnp.eye(len(totals), dtype=totals.dtype)]
         grad_x, grad_y, grad_parameters = zip(*gradients, strict=True)
         # The references' gradient comes feature by feature, and is summed that way.

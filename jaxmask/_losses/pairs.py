@@ -157,7 +157,7 @@ def extent(batch: Batch, *margins: Array) -> tuple[Array, Array]:
     Hinges are multiplied by `shrink` before they are summed, so that the sum cannot overflow.
     """
     sets = lax.stop_gradient(jax.tree.leaves((batch.anchors, batch.references)))
-    size = psum(sum(jnp.sum(jnp.abs(x) * SHRINK) for x in sets), batch.axis_name)
+    size = psum(sum(jnp.abs(x * SHRINK).sum() for x in sets), batch.axis_name)
     with_margins = size + sum(jnp.abs(each) * SHRINK for each in margins)
     shrink = jnp.where(with_margins > 2**36 * SHRINK, SHRINK, 1).astype(batch.anchors.dtype)
     return (size < jnp.inf) & ~jnp.isnan(with_margins), shrink

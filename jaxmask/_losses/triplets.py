@@ -179,12 +179,7 @@ def count_triplets(
         >>> print(jm.count_triplets([7, 7, 4]))
         2.0
     """
-    anchors, labels, kept, _ = pairs_of(labels, where, reference_labels, reference_where, axis_name)
-    # Masked references sort to the end, where the count of the kept ones cuts them off.
-    in_order = jnp.sort(jnp.where(kept, labels, labels.dtype.type(jnp.iinfo(labels.dtype).max)))
-    start, stop = (jnp.searchsorted(in_order, anchors.labels, side) for side in ("left", "right"))
-    references = kept.sum(dtype=stop.dtype)
-    size = jnp.minimum(stop, references) - start
-    positives = size - 1 if reference_labels is None else size
-    per_anchor = positives.astype(jnp.float32) * (references - size).astype(jnp.float32)
-    return psum(jnp.where(anchors.kept, per_anchor, 0).sum(), axis_name)
+    pairs = with_classes(pairs_of(labels, where, reference_labels, reference_where, axis_name))
+    positives = jnp.asarray(pairs.anchors.positives)
+    negatives = pairs.kept.sum(dtype=jnp.int32) - positives - int(reference_labels is None)
+    return psum((positives.astype(jnp.float32) * negatives.astype(jnp.float32)).sum(), axis_name)

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
+from jaxmask._ops.tuning import CPU, PairSlab
 from tests.helpers import assert_close, temporary_bytes
 from tests.losses import reference
 
@@ -49,14 +50,39 @@ def test_uneven_and_empty_shards_over_two_mesh_axes(loss, definition, schedule):
 
 
 @pytest.mark.slow
-def test_anchors_in_several_blocks_on_each_device(monkeypatch, x64):
-    monkeypatch.setattr("jaxmask._ops.tuning.CPU.TRIPLET_SLAB", 200)
+def test_anchors_in_several_slabs_on_each_device(monkeypatch, x64):
+    monkeypatch.setattr(CPU, "PAIR_SLAB", PairSlab(0, 0, 4))
     x, labels = reference.batch(52, 3, 3)
     where = np.arange(52) % 5 > 0
     (value, _), gradient = reference.triplet(x, labels, where)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         step = jax.jit(jax.value_and_grad(spread(jm.triplet_loss, make_mesh())))
         assert_close(step(np.float64(x), labels, where), (value, gradient), 1e-13)
+
+
+def test_sharded_references_are_gathered():
+    (x, labels, where), (y, y_labels) = uneven_batch(), reference.batch(20, 5, 3, seed=1)
+    bank = {"reference_labels": y_labels, "reference_where": np.arange(20) > 6}
+
+    @jax.shard_map(mesh=make_mesh(), in_specs=P("data"), out_specs=P())
+    def loss(x, y, labels, options):
+        return jm.info_nce_loss(x, labels, references=y, axis_name="data", **options)
+
+    (value, _), gradients = reference.info_nce(x, labels, where, references=y, **bank)
+    result = jax.jit(jax.value_and_grad(loss, (0, 1)))(x, y, labels, bank | {"where": where})
+    assert_close(result, (value, gradients))
+
+
+@pytest.mark.parametrize("is_nested", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_sharded_jit_deals_out_anchors_that_the_devices_do_not_divide(is_nested):
+    (x, labels), mesh = reference.batch(26, 5, 3), make_mesh((2, 2), ("data", "model"))
+    loss = functools.partial(jm.contrastive_loss, neg_margin=3.0)
+    if is_nested:  # one axis is the user's, and the other the compiler's
+        specs = {"in_specs": P("data"), "out_specs": P(), "axis_names": {"data"}}
+        loss = jax.shard_map(functools.partial(loss, axis_name="data"), mesh=mesh, **specs)
+    (value, _), gradient = reference.contrastive(x, labels, neg_margin=3.0)
+    placed = jax.device_put(x, NamedSharding(mesh, P("data")))
+    assert_close(jax.jit(jax.value_and_grad(loss))(placed, labels), (value, gradient))
 
 
 def test_counts_cover_all_devices():
@@ -79,13 +105,12 @@ def test_each_device_holds_only_its_own_rows_of_pairs(accelerator_schedule):
         arrays = [jax.ShapeDtypeStruct(*each, sharding=sharding) for each in shapes]
         return temporary_bytes(jax.value_and_grad(fn), *arrays)
 
-    def both(x, labels, where, **options):
-        losses = jm.triplet_loss, jm.contrastive_loss
-        return sum(loss(x, labels, where=where, **options) for loss in losses)
+    def loss(x, labels, where, **options):
+        return jm.info_nce_loss(x, labels, where=where, **options)
 
-    one_device, sharding = memory(both), NamedSharding(mesh, P("data"))
-    assert memory(spread(both, mesh), sharding) < 0.35 * one_device
-    assert memory(both, sharding) < 0.35 * one_device
+    one_device, sharding = memory(loss), NamedSharding(mesh, P("data"))
+    assert memory(spread(loss, mesh), sharding) < 0.35 * one_device
+    assert memory(loss, sharding) < 0.35 * one_device
 
 
 @pytest.mark.parametrize("spec", [P("data"), P(None, "data")], ids=["tokens", "classes"])

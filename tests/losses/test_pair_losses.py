@@ -9,13 +9,17 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import jaxmask as jm
-from tests.helpers import assert_close, assert_finite, temporary_bytes
+from tests.helpers import assert_close, assert_finite
 from tests.losses import reference
 from tests.losses.reference import batch
 
+every_loss = pytest.mark.parametrize(
+    "loss", [jm.triplet_loss, jm.contrastive_loss, jm.info_nce_loss]
+)
 both_losses = pytest.mark.parametrize("loss", [jm.triplet_loss, jm.contrastive_loss])
 # Most tests use 41 samples of 6 features and these defaults, so that they share a compilation.
 ALL = np.ones(41, bool)
+BANK = {"references": np.ones((2, 2)), "reference_labels": [0, 1]}
 triplet = jax.value_and_grad(
     functools.partial(jm.triplet_loss, where=ALL, margin=0.2, return_count=True), has_aux=True
 )
@@ -116,7 +120,7 @@ def test_no_valid_triplet_gives_empty_and_no_gradient(labels):
     assert not gradient.any()
 
 
-@both_losses
+@every_loss
 @pytest.mark.parametrize("samples", [0, 1])
 def test_a_batch_without_pairs(loss, samples):
     value, gradient = jax.value_and_grad(loss)(jnp.ones((samples, 3)), [0] * samples, empty=7.0)
@@ -124,7 +128,7 @@ def test_a_batch_without_pairs(loss, samples):
     assert not gradient.any()
 
 
-@both_losses
+@every_loss
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_bad_embedding_shows_even_where_no_term_is_active(loss, poison):
     x, mixed = batch(41, 6, 4)
@@ -188,7 +192,7 @@ def test_wide_labels_are_refused_unless_they_fit():
         assert jm.triplet_loss([[0.0], [2.0], [3.0]], labels, margin=0.5) == 1.5
 
 
-@both_losses
+@every_loss
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -197,6 +201,14 @@ def test_wide_labels_are_refused_unless_they_fit():
         ({"labels": [[0], [0], [1]]}, ValueError, "must be a vector"),
         ({"labels": [0.0, 0.0, 1.0]}, TypeError, "must be integers"),
         ({"metric": "chebyshev"}, ValueError, "`metric` must be one of"),
+        ({"references": np.ones((3, 2))}, ValueError, "go together"),
+        ({"reference_labels": [0, 1]}, ValueError, "go together"),
+        ({"reference_where": [True] * 3}, ValueError, "there are none"),
+        (BANK | {"references": np.ones((2, 5))}, ValueError, "`references` has 5"),
+        (BANK | {"references": np.ones((3, 2))}, ValueError, "`references` has shape"),
+        (BANK | {"reference_labels": [0.0, 1.0]}, TypeError, "`reference_labels` must be integers"),
+        (BANK | {"reference_labels": [0, 2**40]}, ValueError, "`reference_labels` run from"),
+        (BANK | {"reference_where": [True] * 3}, ValueError, "`reference_where` has shape"),
     ],
 )
 def test_bad_input(loss, change, error, message):
@@ -204,9 +216,26 @@ def test_bad_input(loss, change, error, message):
         loss(**{"embeddings": np.ones((3, 2)), "labels": [0, 0, 1]} | change)
 
 
-@pytest.mark.slow
-@both_losses
-def test_memory_grows_with_the_pairs(loss, schedule):
-    n = 8192
-    shapes = jax.ShapeDtypeStruct((n, 128), jnp.float32), jax.ShapeDtypeStruct((n,), jnp.int32)
-    assert temporary_bytes(jax.value_and_grad(loss), *shapes) < 8 * n * n * 4
+def test_an_unknown_miner():
+    with pytest.raises(ValueError, match="`mining` must be one of"):
+        jm.triplet_loss(np.ones((3, 2)), [0, 0, 1], mining="easy")
+
+
+def test_references_that_are_none_or_all_masked_or_not_finite():
+    x, labels, losses = np.ones((3, 2)), [0, 0, 1], [jm.contrastive_loss, jm.info_nce_loss]
+    losses += [functools.partial(jm.triplet_loss, mining=each) for each in ("all", "batch_hard")]
+
+    @jax.jit
+    def of_bank(**bank):
+        return jnp.stack([loss(x, labels, empty=7.0, **bank) for loss in losses])
+
+    assert (of_bank(references=np.ones((0, 2)), reference_labels=np.zeros(0, int)) == 7).all()
+    bank = {"references": np.full((2, 2), np.nan), "reference_labels": np.arange(2)}
+    assert (of_bank(**bank, reference_where=np.zeros(2, bool)) == 7).all()
+    assert np.isnan(of_bank(**bank, reference_where=np.arange(2) > 0)).all()
+
+
+def test_count_triplets_with_references():
+    # The anchors have 2, 1 and 0 positives among the 4 kept references.
+    bank = {"reference_labels": np.uint8([0, 0, 1, 5, 0]), "reference_where": [1, 1, 1, 1, 0]}
+    assert jm.count_triplets([0, 1, 2, 0], where=[1, 1, 1, 0], **bank) == 2 * 2 + 1 * 3

@@ -27,7 +27,8 @@ class Task(NamedTuple):
     """A matrix to measure.
 
     Attributes:
-        is_extreme: Gives `direct.has_extremes` of both sets.
+        for_differences: Gives both sets' `coordinates`, and `direct.has_extremes` of them. A branch
+            that is not taken then costs neither a pass nor an array.
         resolution: A distance whose rounding error may be added to any other. Ties may then break.
         pair_by_pair: A few pairs in doubt may be measured again alone, and not the whole matrix.
     """
@@ -37,28 +38,26 @@ class Task(NamedTuple):
     y: Points
     weights: Array | None
     only: Only
-    is_extreme: Callable[[], Array]
+    for_differences: Callable[[], tuple[Array, Array, Array]]
     resolution: Array | None = None
     pair_by_pair: bool = False
 
 
 def measure(task: Task) -> Measured:
     if task.metric != "cosine" or task.resolution is not None:
-        return from_rows(task)
+        return from_coordinates(task)
     if _is_small(task):
         return _keeping_ties(task)
-    assert task.x.may_tie is not None and task.y.may_tie is not None
     may_tie = task.x.may_tie.any() | task.y.may_tie.any()
-    return only_if(may_tie, lambda: _keeping_ties(task), lambda: from_rows(task))
+    return only_if(may_tie, lambda: _keeping_ties(task), lambda: from_coordinates(task))
 
 
 def _keeping_ties(task: Task) -> Measured:
     """Cosine distances from the products of the rows as they came, unless they are close."""
-    assert task.x.given is not None and task.y.given is not None
     far = cosine.from_products(task.x.given, task.y.given, task.weights)
 
     def with_chords() -> Measured:
-        close, doubtful = from_rows(task)
+        close, doubtful = from_coordinates(task)
         return jnp.where(far < cosine.CLOSE, close, task.only(far)), doubtful
 
     if _is_small(task):
@@ -67,11 +66,11 @@ def _keeping_ties(task: Task) -> Measured:
     return only_if(any_close | any_nan, with_chords, lambda: (task.only(far), jnp.bool(False)))
 
 
-def from_rows(task: Task) -> Measured:
+def from_coordinates(task: Task) -> Measured:
     """By the Gram formula, and by direct differences where that is in doubt."""
     metric, x, y = task[:3]
     if metric == "manhattan" or _is_small(task):
-        return _from_differences(task), None
+        return _finish(task, _direct(task, *task.for_differences())), None
     products = by_matmul.products(x, y, task.weights)
 
     def marked() -> Array:
@@ -83,7 +82,7 @@ def from_rows(task: Task) -> Measured:
         return _finish(task, _from_squares(metric, by_matmul.squared_distances(products, x, y)))
 
     def again() -> Measured:
-        result = _settle(task, by_platform({"cpu": lambda: first}, marked))
+        result = _finish(task, _settle(task, by_platform({"cpu": lambda: first}, marked)))
         return result, _is_gradient_in_doubt(task, result)
 
     def as_it_is() -> Measured:
@@ -94,6 +93,28 @@ def from_rows(task: Task) -> Measured:
     return only_if(_any_in_doubt(first), again, as_it_is)
 
 
+def _settle(task: Task, marked: Array) -> Array:
+    """Measure the pairs in doubt. Tight classes and duplicates leave a row only a few of them."""
+    x, y, is_extreme = task.for_differences()
+    if not task.pair_by_pair:
+        return _direct(task, x, y, is_extreme)
+
+    def one_pair(x: Array, y: Array) -> Array:
+        return _direct(task, x[None], y[None], is_extreme)[0, 0]
+
+    def one_per_row(_: Array, marked: Array) -> Array:
+        columns = jnp.where(marked < 0, lax.iota(jnp.int32, len(y))[None], len(y)).min(1)
+        exact = jax.vmap(one_pair)(x, y.at[columns].get(mode="clip"))
+        return marked.at[lax.iota(jnp.int32, len(x)), columns].set(exact, mode="drop")
+
+    most = (marked < 0).sum(1, jnp.int32).max()
+    return only_if(
+        most > min(y.shape) // CPU.FEATURES_PER_PASS,
+        lambda: _direct(task, x, y, is_extreme),
+        lambda: lax.fori_loop(0, most, one_per_row, marked),
+    )
+
+
 def _is_gradient_in_doubt(task: Task, distances: Array) -> Array:
     squares = _as_squares(task.metric, distances)
     is_trusted = by_matmul.is_trusted(by_matmul.GRADIENT, squares, task.x, task.y, _floor(task))
@@ -102,42 +123,16 @@ def _is_gradient_in_doubt(task: Task, distances: Array) -> Array:
     return _any_in_doubt(task.only(jnp.where(is_trusted, distances, _IN_DOUBT)))
 
 
-def _floor(task: Task) -> Array | None:
-    """The resolution as a square. A root has a corner, near which no error is small."""
-    if task.resolution is None or task.metric == "euclidean":
-        return None
-    return _as_squares(task.metric, task.resolution)
-
-
 def _any_in_doubt(marked: Array) -> Array:
     """A sum is a CPU's fastest reduction."""
     return by_platform({"cpu": lambda: ~(marked.sum() >= 0)}, lambda: (marked < 0).any())
 
 
-def _settle(task: Task, marked: Array) -> Array:
-    """Measure the pairs in doubt. Tight classes and duplicates leave a row only a few of them."""
-    if not task.pair_by_pair:
-        return _from_differences(task)
-    (count, features), others = task.x.rows.shape, len(task.y.rows)
-    most, is_extreme = (marked < 0).sum(1, jnp.int32).max(), task.is_extreme()
-
-    def one_pair(x: Array, y: Array) -> Array:
-        return _direct(task, x[None], y[None], is_extreme)[0, 0]
-
-    def one_per_row(_: Array, marked: Array) -> Array:
-        columns = jnp.where(marked < 0, lax.iota(jnp.int32, others)[None], others).min(1)
-        exact = jax.vmap(one_pair)(task.x.rows, task.y.rows.at[columns].get(mode="clip"))
-        return marked.at[lax.iota(jnp.int32, count), columns].set(exact, mode="drop")
-
-    return only_if(
-        most > min(features, others) // CPU.FEATURES_PER_PASS,
-        lambda: _from_differences(task),
-        lambda: _finish(task, lax.fori_loop(0, most, one_per_row, marked)),
-    )
-
-
-def _from_differences(task: Task) -> Array:
-    return _finish(task, _direct(task, task.x.rows, task.y.rows, task.is_extreme()))
+def _floor(task: Task) -> Array | None:
+    """The resolution as a square. A root has a corner, near which no error is small."""
+    if task.resolution is None or task.metric == "euclidean":
+        return None
+    return _as_squares(task.metric, task.resolution)
 
 
 def _direct(task: Task, x: Array, y: Array, is_extreme: Array) -> Array:
@@ -148,13 +143,14 @@ def _direct(task: Task, x: Array, y: Array, is_extreme: Array) -> Array:
 
 def _finish(task: Task, distances: Array) -> Array:
     """A row of zeros has no direction, and is at cosine distance 1 from any that is not NaN."""
-    if task.x.is_zero is not None and task.y.is_zero is not None:
+    if task.metric == "cosine":
         has_zero = task.x.is_zero[:, None] | task.y.is_zero[None]
         distances = jnp.where(has_zero & (distances >= 0), 1, distances)
     return task.only(distances)
 
 
 def _from_squares(metric: Metric, squares: Array) -> Array:
+    """Under a resolution, a square that is trusted may have been rounded to below zero."""
     if metric == "euclidean":
         return jnp.sqrt(squares)
     return jnp.abs(squares) / 2 if metric == "cosine" else jnp.abs(squares)
@@ -167,6 +163,6 @@ def _as_squares(metric: Metric, distances: Array) -> Array:
 
 
 def _is_small(task: Task) -> bool:
-    (count, features), others = task.x.rows.shape, task.y.rows.shape[0]
+    (count, features), others = task.x.given.shape, task.y.given.shape[0]
     few_differences = at_most(count * features * others, CPU.FEW_DIFFERENCES)
     return few_differences or features <= CPU.FEW_FEATURES or at_most(count, 1)

@@ -17,8 +17,8 @@ from jaxmask._core.directions import weighted
 from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import absolute, divide, sign
 from jaxmask._ops.distances import by_matmul, direct
-from jaxmask._ops.distances.measure import Only, Task, from_rows, measure
-from jaxmask._ops.distances.points import Points, prepared
+from jaxmask._ops.distances.measure import Only, Task, from_coordinates, measure
+from jaxmask._ops.distances.points import Points, coordinates, prepared
 from jaxmask._ops.distances.reference import METRICS, Metric
 
 
@@ -69,12 +69,16 @@ def distances_to(
 ) -> Callable[[Array], Float[Array, "n m"]]:
     """For a loop without gradients: a function from indices into `y` to those rows' distances."""
     points, _ = prepared(y, None, metric, weights)
-    is_extreme = direct.has_extremes(points.rows, weights)
+    all_rows = coordinates(y, metric, weights)
+    is_extreme = direct.has_extremes(all_rows, weights)
 
     def block(rows: Array) -> Array:
         only = _only(rows[:, None] != lax.iota(rows.dtype, len(y))[None, :], False)
         x = jax.tree.map(lambda each: each[rows], points)
-        return from_rows(Task(metric, x, points, weights, only, lambda: is_extreme))[0]
+        task = Task(
+            metric, x, points, weights, only, lambda: (all_rows[rows], all_rows, is_extreme)
+        )
+        return from_coordinates(task)[0]
 
     return block
 
@@ -89,13 +93,14 @@ def _value(
     needed: Array | Pairs | None,
     resolution: Array | None,
 ) -> tuple[Array, Array | None]:
-    def is_extreme() -> Array:
-        flags = [direct.has_extremes(each.rows, weights) for each in ([x] if is_whole else [x, y])]
-        return functools.reduce(jnp.logical_or, flags)
+    def for_differences() -> tuple[Array, Array, Array]:
+        sets = [coordinates(each.given, metric, weights) for each in ([x] if is_whole else [x, y])]
+        flags = (direct.has_extremes(each, weights) for each in sets)
+        return sets[0], sets[-1], functools.reduce(jnp.logical_or, flags)
 
     # A determinant subtracts the rows of close points, and needs every entry of them accurate.
     only, pair_by_pair = _only(needed, is_whole), isinstance(needed, Pairs)
-    return measure(Task(metric, x, y, weights, only, is_extreme, resolution, pair_by_pair))
+    return measure(Task(metric, x, y, weights, only, for_differences, resolution, pair_by_pair))
 
 
 def _forward(metric: Metric, is_whole: bool, symmetric: bool, *operands: Any) -> tuple[Any, Any]:
@@ -119,54 +124,51 @@ def _backward(
             return coefficient * (gap * _to_range(distance))
         return coefficient * (sign(gap) if metric == "manhattan" else gap)
 
+    def both_coordinates() -> list[Array]:
+        return [coordinates(each.given, metric, weights) for each in (x, y)]
+
     def from_differences() -> tuple[Array, Array | None]:
-        along = functools.partial(direct.over_others, slope)
+        along, (rows, others) = functools.partial(direct.over_others, slope), both_coordinates()
         if is_whole and symmetric:
-            return 2 * along(x.rows, x.rows, coefficients, result), None
+            return 2 * along(rows, rows, coefficients, result), None
         if is_whole:
-            return along(x.rows, x.rows, coefficients + coefficients.T, result), None
-        grad_x = along(x.rows, y.rows, coefficients.T, result.T)
+            return along(rows, rows, coefficients + coefficients.T, result), None
+        grad_x = along(rows, others, coefficients.T, result.T)
         if symmetric:
             return 2 * grad_x, None
-        return grad_x, along(y.rows, x.rows, coefficients, result).T.ravel()
+        return grad_x, along(others, rows, coefficients, result).T.ravel()
 
     row_sums = coefficients.sum(1)  # outside the branch, a GPU takes them as it writes the rows
     # Transposed arrays cross the branch flat. XLA would otherwise choose another layout for them,
     # and pay with a slower matmul or a copy.
-    by_feature = x.centred.T.ravel()
+    x_transposed = x.centred.T.ravel()
 
     def from_matmuls() -> tuple[Array, Array | None]:
         grad_x = by_matmul.gradient_of_first(coefficients, row_sums, x, y)
         if symmetric:
             return 2 * grad_x, None
-        grad_y = by_matmul.gradient_of_second(
-            coefficients, by_feature.reshape(x.rows.shape[::-1]), y
-        )
+        by_feature = x_transposed.reshape(x.centred.shape[::-1])
+        grad_y = by_matmul.gradient_of_second(coefficients, by_feature, y)
         return (grad_x + grad_y.T, None) if is_whole else (grad_x, grad_y.ravel())
 
-    # Outside the branch, a sum over slabs can undo the transpose of `grad_y` for nothing.
     if doubtful is None:
         grad_x, grad_y = from_differences()
     else:
         grad_x, grad_y = only_if(doubtful, from_differences, from_matmuls)
+    if grad_y is not None:  # outside the branch, a sum over slabs undoes this transpose for nothing
+        grad_y = Points.cotangent(weighted(grad_y.reshape(y.centred.shape[::-1]).T, weights))
+    grad_x = Points.cotangent(weighted(grad_x, weights))
+    if weights is None:
+        return grad_x, grad_y, None, None, None
 
     def per_weight(gap: Array, coefficient: Array, distance: Array) -> Array:
         if metric == "manhattan":
             return coefficient * absolute(gap)
         return slope(gap, coefficient, distance) * gap / 2
 
-    grad_weights = None
-    if weights is not None:
-        grad_weights = direct.over_others(per_weight, y.rows, x.rows, coefficients, result).sum(0)
-    return (
-        Points.cotangent(weighted(grad_x, weights)),
-        None
-        if grad_y is None
-        else Points.cotangent(weighted(grad_y.reshape(y.rows.shape[::-1]).T, weights)),
-        grad_weights,
-        None,
-        None,
-    )
+    rows, others = both_coordinates()
+    grad_weights = direct.over_others(per_weight, others, rows, coefficients, result).sum(0)
+    return grad_x, grad_y, grad_weights, None, None
 
 
 _distances = custom_vjp(_forward, _backward, primal=_value, static=3)

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,9 @@ from jaxmask._ops.triplets.reference import Kind, Tally, is_active
 from jaxmask._ops.triplets.threshold import threshold
 from jaxmask._ops.tuning import TripletPasses
 
+# The column of a missing positive may be any. It is not active, and adds zero.
+_UNCHECKED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
+
 
 def tally(
     distances: Array,
@@ -26,13 +30,14 @@ def tally(
     mirrored: bool,
     passes: TripletPasses,
 ) -> Tally:
-    dtype, rows = distances.dtype, lax.iota(jnp.int32, len(distances))[None]
+    dtype, references = distances.dtype, distances.shape[1]
+    rows = lax.iota(jnp.int32, len(distances))[None]
     positives = pairs.anchors.positives
     assert positives is not None
 
     def one_pass(so_far: Tally, done: Array | int, width: int) -> Tally:
         columns = positives_at(done, width, pairs)
-        to_positives = distances.at[rows, columns].get(mode="clip", wrap_negative_indices=False)
+        to_positives = distances.ravel().at[rows * references + columns].get(**_UNCHECKED)
         exists = done + lax.iota(jnp.int32, width)[:, None] < positives[None]
         # A missing positive reaches to -inf. After any cheaper last step than a division, XLA would
         # compute the thresholds again for every pair.
@@ -48,7 +53,7 @@ def tally(
         to_negatives = jnp.where(pairs.negative(), distances, jnp.inf)
         flags = active(to_negatives, 0)
         gaps = _add(
-            jnp.where(each, (to_positives[k, :, None] - to_negatives) * shrink, 0)
+            jnp.where(each, to_positives[k, :, None] * shrink - to_negatives * shrink, 0)
             for k, each in enumerate(flags)
         )
         gaps, *per_positive = sums([gaps, *flags], (1,))
@@ -56,10 +61,9 @@ def tally(
         flags = [each for axis in range(1 + mirrored) for each in active(distances, axis)]
         per_negative = _add(each.astype(jnp.int32) for each in flags).astype(dtype)
         counts = so_far.counts - jnp.where(pairs.negative(), per_negative, 0)
-        for at in [(rows, columns), (columns, rows)][: 1 + mirrored]:
-            counts = counts.at[at].add(
-                jnp.concatenate(per_positive, 1).T, mode="drop", wrap_negative_indices=False
-            )
+        by_rank = jnp.concatenate([each.T for each in per_positive])
+        for at in [rows * references + columns, columns * references + rows][: 1 + mirrored]:
+            counts = counts.ravel().at[at].add(by_rank, **_UNCHECKED).reshape(counts.shape)
         return Tally(so_far.gaps + gaps.sum(), so_far.active + _add(per_positive).sum(), counts)
 
     zero = jnp.zeros((), dtype)

@@ -1,20 +1,33 @@
 """Each anchor's positives, found by sorting the references by label."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmask._core.dispatch import by_platform
 from jaxmask._core.pairs import Pairs
 from jaxmask._ops.reduce import count_by_row
+from jaxmask._ops.tuning import CPU
 
 
 def with_classes(pairs: Pairs) -> Pairs:
     anchors, labels, kept, _ = pairs
-    # Masked references sort to the very end.
+    # Masked references sort to the very end, where the count of the kept ones cuts them off.
     keys = jnp.where(kept, labels, labels.dtype.type(jnp.iinfo(labels.dtype).max))
     columns = jnp.where(kept, lax.iota(jnp.int32, len(labels)), len(labels))
-    _, members = lax.sort((keys, columns), num_keys=2, is_stable=False)
-    own, others = anchors.labels[:, None], keys[None]
-    start, size = count_by_row(others < own, kept[None] & (others == own))
+    in_order, members = lax.sort((keys, columns), num_keys=2, is_stable=False)
+
+    def search(method: str) -> list[Array]:
+        find = functools.partial(jnp.searchsorted, in_order, anchors.labels, method=method)
+        return [find(side=side).astype(jnp.int32) for side in ("left", "right")]
+
+    if len(anchors.labels) * len(labels) <= CPU.PAIR_SLAB.pairs:  # one pass, for many small steps
+        own = anchors.labels[:, None]
+        start, stop = count_by_row(keys[None] < own, keys[None] <= own)
+    else:  # unrolled, the steps fuse into a few launches, but take a CPU long to compile
+        start, stop = by_platform({"cpu": lambda: search("scan")}, lambda: search("scan_unrolled"))
+    size = jnp.minimum(stop, kept.sum(dtype=jnp.int32)) - start
     positives = jnp.where(anchors.kept, jnp.where(anchors.columns < 0, size, size - 1), 0)
     anchors = anchors._replace(class_start=start, positives=positives)
     return pairs._replace(anchors=anchors, members=members)
@@ -23,7 +36,8 @@ def with_classes(pairs: Pairs) -> Pairs:
 def positives_at(first: Array | int, count: int, pairs: Pairs) -> Array:
     """The columns of `count` positives, as `(count, anchors)`. Past the last, any number."""
     members, start, own = pairs.members, pairs.anchors.class_start, pairs.anchors.columns[None]
-    assert members is not None and start is not None
+    assert members is not None
+    assert start is not None
     ranks = first + lax.iota(jnp.int32, count + 1)[:, None]
     found = members.at[start[None] + ranks].get(mode="clip", wrap_negative_indices=False)
     # A class is in order of column. From the anchor's own place on, its positives are one further.
