@@ -57,7 +57,7 @@ def over_slabs(
         so_far, joined, waiting = carry
         total, rows = fn(*(waiting if read_ahead else read(first)))
         joined = jax.tree.map(functools.partial(write, first), joined, rows)
-        following = read(first - height) if read_ahead else ()
+        following = vary_alike(read(first - height), tall)[0] if read_ahead else ()
         return (jax.tree.map(add, so_far, total), joined, following), None
 
     firsts = jnp.arange(0, count, height, dtype=jnp.int32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,8 +14,9 @@ from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import nan_unless
 from jaxmask._core.sharding import AxisName
 from jaxmask._losses.averaging import mean_of
+from jaxmask._losses.pair_devices import sum_over_devices
 from jaxmask._losses.pair_slabs import Sums, sum_over_slabs
-from jaxmask._losses.pairs import FROM_HOST, batch_of, extent, sum_over_devices
+from jaxmask._losses.pairs import FROM_HOST, batch_of, extent
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.reduce import sums
 
@@ -67,8 +67,9 @@ def contrastive_loss(
     dtype = batch.anchors.dtype
     margins = as_scalar("pos_margin", pos_margin, dtype), as_scalar("neg_margin", neg_margin, dtype)
     is_sound, shrink = extent(batch, *margins)
-    on_device = functools.partial(sum_over_slabs, _hinges, symmetric=True)
-    totals, counts = sum_over_devices(on_device, batch, margins, shrink)
+    totals, counts = sum_over_devices(
+        lambda own: sum_over_slabs(_hinges, own, margins, shrink, symmetric=True), batch
+    )
     pull, push = (mean_of(totals[k], counts[k] * shrink, empty=0.0) for k in range(2))
     loss = jnp.where(counts[0] + counts[1] == 0, as_scalar("empty", empty, dtype), pull + push)
     # A NaN compares as inactive, and must not pass for a batch with nothing left to learn.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import jax
@@ -16,8 +15,9 @@ from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import divide, nan_unless
 from jaxmask._core.sharding import AxisName
 from jaxmask._losses.averaging import mean_of
+from jaxmask._losses.pair_devices import sum_over_devices
 from jaxmask._losses.pair_slabs import Sums, sum_over_slabs
-from jaxmask._losses.pairs import FROM_HOST, PairOptions, batch_of, extent, sum_over_devices
+from jaxmask._losses.pairs import FROM_HOST, PairOptions, batch_of, extent
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.reduce import SHRINK, sums
 from jaxmask._ops.softmax import exp_of_nonpositive, log_weights, softmax
@@ -96,9 +96,10 @@ def info_nce_loss(
     )
     temperature = as_scalar("temperature", temperature, batch.anchors.dtype)
     shrink = jnp.asarray(SHRINK, temperature.dtype)
-    on_device = functools.partial(sum_over_slabs, _cross_entropies)
     # An error in a distance matters only beside the temperature, which is thus the resolution.
-    (total,), (count,) = sum_over_devices(on_device, batch, temperature, shrink, temperature)
+    (total,), (count,) = sum_over_devices(
+        lambda own: sum_over_slabs(_cross_entropies, own, temperature, shrink, temperature), batch
+    )
     is_sound = extent(batch)[0] & (temperature > 0)
     loss = nan_unless(is_sound, mean_of(total, count * shrink, empty=empty))
     return (loss, count) if return_count else loss

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 from jaxtyping import Float
 
 from jaxmask._core.checks import ArrayLike, as_float, as_mask, check_choice, in_widest_dtype
@@ -161,38 +158,3 @@ def extent(batch: Batch, *margins: Array) -> tuple[Array, Array]:
     with_margins = size + sum(jnp.abs(each) * SHRINK for each in margins)
     shrink = jnp.where(with_margins > 2**36 * SHRINK, SHRINK, 1).astype(batch.anchors.dtype)
     return (size < jnp.inf) & ~jnp.isnan(with_margins), shrink
-
-
-def sum_over_devices(fn: Callable[..., T], batch: Batch, *shared: Any) -> T:
-    """The sum of `fn(batch, *shared)` over the devices, each with its own anchors.
-
-    The partitioner would serve a loop over slabs by giving every device all of them. So under
-    sharded `jit` the anchors are dealt out here, over all of the mesh's automatic axes.
-    """
-    meshes = (jax.typeof(each).sharding.mesh for each in jax.tree.leaves(batch[:3]))
-    mesh = max(meshes, key=lambda mesh: mesh.size)
-    axes = tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)
-    if not axes or not len(batch.anchors):
-        return psum(fn(batch, *shared), batch.axis_name)
-
-    def on_device(own: tuple[Array, Anchors], references: Array, pairs: Pairs, shared: Any) -> T:
-        pairs = pairs._replace(anchors=own[1])
-        own_batch = batch._replace(anchors=own[0], references=references, pairs=pairs)
-        return psum(fn(own_batch, *shared), axes)
-
-    padding = -len(batch.anchors) % math.prod(mesh.shape[axis] for axis in axes)
-    rows, anchors = jax.tree.map(
-        lambda x: jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1), "edge"),
-        (batch.anchors, batch.pairs.anchors),
-    )
-    anchors = anchors._replace(kept=jnp.pad(batch.pairs.anchors.kept, (0, padding)))
-    whole = PartitionSpec()
-    spread = jax.shard_map(
-        on_device,
-        mesh=mesh,
-        in_specs=(PartitionSpec(axes), whole, whole, whole),
-        out_specs=whole,
-        axis_names=set(mesh.auto_axes),
-    )
-    columns = batch.pairs._replace(anchors=None)
-    return psum(spread((rows, anchors), batch.all_references(), columns, shared), batch.axis_name)

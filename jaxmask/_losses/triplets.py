@@ -15,6 +15,7 @@ from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import nan_unless, unfolded
 from jaxmask._core.sharding import AxisName, psum
 from jaxmask._losses.averaging import mean_of
+from jaxmask._losses.pair_devices import sum_over_devices
 from jaxmask._losses.pair_slabs import Sums, map_over_slabs, sum_over_slabs
 from jaxmask._losses.pairs import (
     FROM_HOST,
@@ -23,7 +24,6 @@ from jaxmask._losses.pairs import (
     batch_of,
     extent,
     pairs_of,
-    sum_over_devices,
 )
 from jaxmask._ops.distances import Metric, distances
 from jaxmask._ops.triplets import Kind, threshold, total_and_active, with_classes
@@ -109,7 +109,7 @@ def triplet_loss(
     margin = as_scalar("margin", margin, batch.anchors.dtype)
     is_sound, shrink = extent(batch, margin)
     on_device = _batch_hard if mining == "batch_hard" else functools.partial(_of_kind, mining)
-    (total,), (active,) = sum_over_devices(on_device, batch, margin, shrink)
+    (total,), (active,) = sum_over_devices(lambda own: on_device(own, margin, shrink), batch)
     # A NaN compares as inactive, and must not pass for a batch with nothing left to learn.
     loss = nan_unless(is_sound, mean_of(total, active * shrink, empty=empty))
     return (loss, nan_unless(is_sound, active)) if return_count else loss

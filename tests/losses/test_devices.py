@@ -74,7 +74,7 @@ def test_sharded_references_are_gathered():
 
 
 @pytest.mark.parametrize("is_nested", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_sharded_jit_deals_out_anchors_that_the_devices_do_not_divide(is_nested):
+def test_sharded_jit_with_anchors_that_the_devices_do_not_divide(is_nested):
     (x, labels), mesh = reference.batch(26, 5, 3), make_mesh((2, 2), ("data", "model"))
     loss = functools.partial(jm.contrastive_loss, neg_margin=3.0)
     if is_nested:  # one axis is the user's, and the other the compiler's
@@ -83,6 +83,18 @@ def test_sharded_jit_deals_out_anchors_that_the_devices_do_not_divide(is_nested)
     (value, _), gradient = reference.contrastive(x, labels, neg_margin=3.0)
     placed = jax.device_put(x, NamedSharding(mesh, P("data")))
     assert_close(jax.jit(jax.value_and_grad(loss))(placed, labels), (value, gradient))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_vmap_over_a_mesh_axis(kind):
+    mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu"))
+    x, labels = reference.batch(48, 5, 3)
+    batches, labels = x.reshape(4, 12, 5), labels[:12]
+    losses = jax.vmap(lambda x: jm.contrastive_loss(x, labels), spmd_axis_name="data")
+    expected = [reference.contrastive(each, labels)[0][0] for each in batches]
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(losses)(jax.device_put(batches, P("data"))), np.array(expected))
 
 
 def test_counts_cover_all_devices():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmask._core.branching import any_in_batch
 from jaxmask._core.pairs import Pairs
 from jaxmask._core.sharding import vary_alike
 from jaxmask._ops.reduce import sums
@@ -70,7 +71,7 @@ def tally(
     first = np.int32(passes.first), one_pass(Tally(zero, zero, zero), 0, passes.first)
     most = positives.max()
     return lax.while_loop(
-        lambda state: state[0] < most,
+        lambda state: any_in_batch(state[0] < most),  # a pass too many adds nothing
         lambda state: (state[0] + passes.later, one_pass(state[1], state[0], passes.later)),
         vary_alike(first, pairs)[0],
     )[1]
