@@ -135,7 +135,7 @@ def batch_of(
 
 
 def _as_rows(name: str, value: ArrayLike, labels: ArrayLike) -> Array:
-    rows, (count,) = as_float(name, value), jnp.shape(labels)
+    rows, count = as_float(name, value), len(jnp.asarray(labels))
     if rows.ndim != 2 or len(rows) != count:
         raise ValueError(
             f"`{name}` has shape {rows.shape}, but must be a matrix with a row for each of the "

@@ -46,4 +46,5 @@ def gradient_of_second(
     coefficients: Float[Array, "n m"], x_transposed: Float[Array, "d n"], y: Points
 ) -> Float[Array, "d m"]:
     """Its negative over `i`, feature by feature, so that the large matrix is not transposed."""
+    assert y.transposed is not None
     return coefficients.sum(0)[None, :] * y.transposed - matmul(x_transposed, coefficients)

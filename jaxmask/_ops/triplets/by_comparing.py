@@ -2,12 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Bool, Float
 
 from jaxmask._core.branching import any_in_batch
 from jaxmask._core.pairs import Pairs
@@ -31,14 +31,15 @@ def tally(
     mirrored: bool,
     passes: TripletPasses,
 ) -> Tally:
-    dtype, references = distances.dtype, distances.shape[1]
-    rows = lax.iota(jnp.int32, len(distances))[None]
-    positives = pairs.anchors.positives
-    assert positives is not None
+    dtype, rows = distances.dtype, lax.iota(jnp.int32, len(distances))[None]
+    positives = jnp.asarray(pairs.anchors.positives)
+
+    def count(flags: list[Array]) -> Array:
+        return functools.reduce(operator.add, (x.astype(jnp.int32) for x in flags)).astype(dtype)
 
     def one_pass(so_far: Tally, done: Array | int, width: int) -> Tally:
         columns = positives_at(done, width, pairs)
-        to_positives = distances.ravel().at[rows * references + columns].get(**_UNCHECKED)
+        to_positives = distances.at[rows, columns].get(**_UNCHECKED)
         exists = done + lax.iota(jnp.int32, width)[:, None] < positives[None]
         # A missing positive reaches to -inf. After any cheaper last step than a division, XLA would
         # compute the thresholds again for every pair.
@@ -51,21 +52,22 @@ def tally(
                 for k in range(width)
             ]
 
+        def weighed(counts: Array, offsets: Array) -> Array:
+            """What is not active may be infinitely far away."""
+            return jnp.where(counts > 0, counts * (offsets * shrink), 0)
+
         to_negatives = jnp.where(pairs.negative(), distances, jnp.inf)
-        flags = active(to_negatives, 0)
-        gaps = _add(
-            jnp.where(each, to_positives[k, :, None] * shrink - to_negatives * shrink, 0)
-            for k, each in enumerate(flags)
-        )
-        gaps, *per_positive = sums([gaps, *flags], (1,))
+        flags, origin = active(to_negatives, 0), _origin(to_positives, exists, kind)
+        nearer, *per_positive = sums([weighed(count(flags), origin.T - to_negatives), *flags], (1,))
+        per_positive = jnp.concatenate([each.T for each in per_positive])
+        gaps = (nearer.T + weighed(per_positive, to_positives - origin).sum(0, keepdims=True)).sum()
+
         # In a symmetric matrix an anchor's column equals its row, and no transpose is needed.
         flags = [each for axis in range(1 + mirrored) for each in active(distances, axis)]
-        per_negative = _add(each.astype(jnp.int32) for each in flags).astype(dtype)
-        counts = so_far.counts - jnp.where(pairs.negative(), per_negative, 0)
-        by_rank = jnp.concatenate([each.T for each in per_positive])
-        for at in [rows * references + columns, columns * references + rows][: 1 + mirrored]:
-            counts = counts.ravel().at[at].add(by_rank, **_UNCHECKED).reshape(counts.shape)
-        return Tally(so_far.gaps + gaps.sum(), so_far.active + _add(per_positive).sum(), counts)
+        counts = so_far.counts - jnp.where(pairs.negative(), count(flags), 0)
+        for at in [(rows, columns), (columns, rows)][: 1 + mirrored]:
+            counts = counts.at[at].add(per_positive, **_UNCHECKED)
+        return Tally(so_far.gaps + gaps, so_far.active + per_positive.sum(), counts)
 
     zero = jnp.zeros((), dtype)
     first = np.int32(passes.first), one_pass(Tally(zero, zero, zero), 0, passes.first)
@@ -77,5 +79,14 @@ def tally(
     )[1]
 
 
-def _add(terms: Iterable[Array]) -> Array:
-    return functools.reduce(operator.add, terms)
+def _origin(
+    to_positives: Float[Array, "ranks anchors"], exists: Bool[Array, "ranks anchors"], kind: Kind
+) -> Float[Array, "1 anchors"]:
+    """Where to measure an anchor's distances from, so that little cancels in the sum of the gaps.
+
+    The farthest positive is active if any is. Among semihard triplets it may be an idle outlier.
+    """
+    if kind == "semihard":
+        return jnp.where(exists, to_positives, jnp.inf).min(0, keepdims=True)
+    largest = jnp.finfo(to_positives.dtype).max
+    return jnp.where(exists, jnp.minimum(to_positives, largest), 0).max(0, keepdims=True)

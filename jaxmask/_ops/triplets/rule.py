@@ -37,7 +37,7 @@ def _by_class_size(
     if references <= passes.sort_above:
         return compare()
     sort = functools.partial(by_sorting.tally, *arguments, kind, mirrored)
-    return only_if(jnp.max(pairs.anchors.positives) > passes.sort_above, sort, compare)
+    return only_if(jnp.asarray(pairs.anchors.positives).max() > passes.sort_above, sort, compare)
 
 
 TALLY = Operation(
