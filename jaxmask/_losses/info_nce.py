@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.derivatives import custom_vjp
+from jaxmask._core.dispatch import by_platform
 from jaxmask._core.entry import jitted
 from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import divide, nan_unless
@@ -153,8 +155,12 @@ def _backward(mirrored: bool, saved: Any, cotangents: Sums) -> tuple[Array | Non
         return jnp.where(pairs.positive(), rows.per_positive, 0) - weights * rows.per_weight
 
     grad_distances = slopes(rows)
-    if mirrored:  # an anchor's column equals its row, and no transpose is needed
-        grad_distances = (grad_distances + slopes(jax.tree.map(jnp.transpose, rows))) / 2
+    if mirrored:
+        # A CPU transposes slowly, but its matmul makes an anchor's column exactly its row.
+        # Another's may not, and a small temperature would magnify the difference.
+        from_columns = functools.partial(slopes, jax.tree.map(jnp.transpose, rows))
+        transposed = by_platform({"cpu": from_columns}, grad_distances.transpose)
+        grad_distances = (grad_distances + transposed) / 2
     logits = log_weights(scores, rows.peak, temperature)
     mean_logit = (exp_of_nonpositive(logits) * logits).sum(1, keepdims=True) * rows.per_weight
     return scale * grad_distances, -scale * (excess + mean_logit).sum(), None, None

@@ -118,7 +118,8 @@ def test_each_device_holds_only_its_own_rows_of_pairs(accelerator_schedule):
         return temporary_bytes(jax.value_and_grad(fn), *arrays)
 
     def loss(x, labels, where, **options):
-        return jm.info_nce_loss(x, labels, where=where, **options)
+        losses = jm.triplet_loss, jm.contrastive_loss, jm.info_nce_loss
+        return sum(each(x, labels, where=where, **options) for each in losses)
 
     one_device, sharding = memory(loss), NamedSharding(mesh, P("data"))
     assert memory(spread(loss, mesh), sharding) < 0.35 * one_device

@@ -39,6 +39,15 @@ def test_a_small_temperature_resolves_close_pairs(kind):
     assert_close((result, gradient), reference.info_nce(x, LABELS, temperature=1e-4), 1e-4)
 
 
+@pytest.mark.slow
+def test_the_coldest_gradient_of_an_odd_sized_batch(schedule):
+    """On a CPU it reads columns as rows, which holds only if the matmul is exactly symmetric."""
+    x, labels = normal(1001, 777), np.arange(1001) % 7
+    expected, gradient = reference.info_nce(x, labels, temperature=1e-12)
+    result, (ours, _) = step(x, 1e-12, labels)
+    assert_close((result, ours), (expected, gradient))
+
+
 def test_a_solved_batch_has_no_loss_and_no_gradient_however_cold():
     labels = np.arange(40) // 2
     (loss, _), gradients = step(normal(*SHAPE)[labels], 1e-30, labels)

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxmask._core.directions import weighted
+from jaxmask._core.dispatch import by_platform
 from jaxmask._core.precision import matmul
 from jaxmask._ops.distances.points import Points
 
@@ -32,7 +33,7 @@ def is_trusted(
     """For the `VALUE` or the `GRADIENT`. A square needs no more digits than `floor` has."""
     info = jnp.finfo(squares.dtype)
     least = info.tiny / info.eps - (0 if floor is None else floor)
-    return squares > (share * x.norms[:, None] + least) + share * y.norms[None, :]
+    return squares > (share * x.norms[:, None] + least / 2) + (share * y.norms[None, :] + least / 2)
 
 
 def gradient_of_first(
@@ -46,5 +47,14 @@ def gradient_of_second(
     coefficients: Float[Array, "n m"], x_transposed: Float[Array, "d n"], y: Points
 ) -> Float[Array, "d m"]:
     """Its negative over `i`, feature by feature, so that the large matrix is not transposed."""
-    assert y.transposed is not None
-    return coefficients.sum(0)[None, :] * y.transposed - matmul(x_transposed, coefficients)
+
+    def apart() -> tuple[Array, Array]:
+        return matmul(x_transposed, coefficients), coefficients.sum(0, keepdims=True)
+
+    def together() -> tuple[Array, Array]:
+        """A CPU can take longer to sum the columns of a wide matrix than to multiply it."""
+        both = matmul(jnp.pad(x_transposed, ((0, 1), (0, 0)), constant_values=1), coefficients)
+        return both[:-1], both[-1:]
+
+    products, column_sums = by_platform({"cpu": together}, apart)
+    return column_sums * jnp.asarray(y.transposed) - products

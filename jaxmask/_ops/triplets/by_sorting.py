@@ -8,9 +8,7 @@ from jaxmask._ops.triplets.reference import Kind, Tally
 from jaxmask._ops.triplets.threshold import threshold
 
 
-def tally(
-    distances: Array, margin: Array, shrink: Array, pairs: Pairs, kind: Kind, mirrored: bool
-) -> Tally:
+def tally(distances: Array, margin: Array, shrink: Array, pairs: Pairs, kind: Kind) -> Tally:
     places, reaches = _bits(distances), _bits(jnp.maximum(threshold(distances, margin), 0))
     # The next float above a positive's distance is the threshold of its hard negatives.
     hard = jnp.minimum(reaches, places + 1)
@@ -22,7 +20,7 @@ def tally(
     # farthest active positive, little cancels. An inactive negative may be infinitely far away.
     origin = jnp.where(counts > 0, distances, 0).max(1, keepdims=True)
     gaps = jnp.where(counts == 0, 0, counts * ((distances - origin) * shrink)).sum()
-    return Tally(gaps, jnp.abs(counts).sum() / 2, counts + counts.T if mirrored else counts)
+    return Tally(gaps, jnp.abs(counts).sum() / 2, counts)
 
 
 def _bits(nonnegative: Array) -> Array:

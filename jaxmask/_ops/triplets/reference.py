@@ -26,6 +26,9 @@ class Tally(NamedTuple):
     active: Array
     counts: Float[Array, "anchors references"]
 
+    def with_transpose(self, mirrored: bool) -> "Tally":
+        return self._replace(counts=self.counts + self.counts.T) if mirrored else self
+
 
 def is_active(to_positive: Array, reach: Array, to_negative: Array, kind: Kind) -> Array:
     """`reach` is the positive's `threshold`."""
@@ -45,5 +48,4 @@ def tally(
     active &= pairs.positive()[:, :, None] & pairs.negative()[:, None, :]
     gaps = jnp.where(active, (to_positive - to_negative) * shrink, 0).sum()
     ones = active.astype(distances.dtype)
-    counts = ones.sum(2) - ones.sum(1)
-    return Tally(gaps, ones.sum(), counts + counts.T if mirrored else counts)
+    return Tally(gaps, ones.sum(), ones.sum(2) - ones.sum(1)).with_transpose(mirrored)

@@ -19,32 +19,37 @@ from jaxmask._ops.triplets.reference import Kind, Tally
 from jaxmask._ops.tuning import CPU, Accelerator, TripletPasses
 
 
-def _by_class_size(
-    passes: TripletPasses,
-    distances: Array,
-    margin: Array,
-    shrink: Array,
-    pairs: Pairs,
-    *,
-    kind: Kind,
-    mirrored: bool,
-) -> Tally:
+def _by_class_size(passes: TripletPasses, *arguments: Any, kind: Kind, mirrored: bool) -> Tally:
     """Comparing takes as long as the largest class, and sorting as the log of the references."""
-    arguments, references = (distances, margin, shrink, pairs), distances.shape[1]
+    distances, *_, pairs = arguments
+    references = distances.shape[1]
     if distances.size * references <= CPU.FEW_TRIPLETS:
         return reference.tally(*arguments, kind=kind, mirrored=mirrored)
     compare = functools.partial(by_comparing.tally, *arguments, kind, mirrored, passes)
     if references <= passes.sort_above:
         return compare()
-    sort = functools.partial(by_sorting.tally, *arguments, kind, mirrored)
-    return only_if(jnp.asarray(pairs.anchors.positives).max() > passes.sort_above, sort, compare)
+    return only_if(
+        pairs.anchors.positives.max() > passes.sort_above,
+        lambda: by_sorting.tally(*arguments, kind).with_transpose(mirrored),
+        compare,
+    )
+
+
+def _on_cpu(*arguments: Any, kind: Kind, mirrored: bool) -> Tally:
+    return _by_class_size(CPU.TRIPLET_PASSES, *arguments, kind=kind, mirrored=mirrored)
+
+
+def _elsewhere(*arguments: Any, kind: Kind, mirrored: bool) -> Tally:
+    """An accelerator transposes quickly, and its matmul need not be symmetric bit for bit."""
+    tally = _by_class_size(Accelerator.TRIPLET_PASSES, *arguments, kind=kind, mirrored=False)
+    return tally.with_transpose(mirrored)
 
 
 TALLY = Operation(
     "triplet_tally",
     reference.tally,
-    xla=Implementation(lambda *args, **kw: _by_class_size(Accelerator.TRIPLET_PASSES, *args, **kw)),
-    cpu=Implementation(lambda *args, **kw: _by_class_size(CPU.TRIPLET_PASSES, *args, **kw), "cpu"),
+    xla=Implementation(_elsewhere),
+    cpu=Implementation(_on_cpu, "cpu"),
 )
 
 
