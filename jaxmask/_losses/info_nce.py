@@ -128,12 +128,17 @@ def _scores(distances: Array, pairs: Pairs) -> Array:
     return jnp.where(pairs.valid(), -distances, -jnp.inf)
 
 
+def _softmax(scores: Array, temperature: Array, axis: int) -> tuple[Array, Array]:
+    """Its peak and total. There may be no references at all."""
+    peak = lax.stop_gradient(scores).max(axis, keepdims=True, initial=-jnp.inf)
+    return softmax(scores, (axis,), peak=peak, temperature=temperature)[:2]
+
+
 def _forward(
     mirrored: bool, distances: Array, temperature: Array, shrink: Array, pairs: Pairs
 ) -> tuple[Sums, Any]:
     scores, positive = _scores(distances, pairs), pairs.positive()
-    peak = lax.stop_gradient(scores).max(1, keepdims=True, initial=-jnp.inf)
-    peak, total, *_ = softmax(scores, (1,), peak=peak, temperature=temperature)
+    peak, total = _softmax(scores, temperature, axis=1)
     # Measured from the peak, a small temperature magnifies nothing that has cancelled.
     gaps, positives = sums([jnp.where(positive, (peak - scores) * _HEADROOM, 0), positive], (1,))
     counts = positives > 0
@@ -154,13 +159,18 @@ def _backward(mirrored: bool, saved: Any, cotangents: Sums) -> tuple[Array | Non
         weights = exp_of_nonpositive(log_weights(scores, rows.peak, temperature))
         return jnp.where(pairs.positive(), rows.per_positive, 0) - weights * rows.per_weight
 
+    def renormalised(columns: _Rows) -> _Rows:
+        peak, total = _softmax(scores, temperature, axis=0)
+        per_weight = jnp.where(columns.per_positive > 0, 1 / total, 0)
+        return columns._replace(peak=peak, per_weight=per_weight)
+
     grad_distances = slopes(rows)
     if mirrored:
-        # A CPU transposes slowly, but its matmul makes an anchor's column exactly its row.
-        # Another's may not, and a small temperature would magnify the difference.
-        from_columns = functools.partial(slopes, jax.tree.map(jnp.transpose, rows))
-        transposed = by_platform({"cpu": from_columns}, grad_distances.transpose)
-        grad_distances = (grad_distances + transposed) / 2
+        # An anchor's column is its row, so no transpose is needed. Only a CPU's matmul is known to
+        # make them exactly equal, and a small temperature would magnify any difference.
+        columns = jax.tree.map(jnp.transpose, rows)
+        columns = by_platform({"cpu": lambda: columns}, functools.partial(renormalised, columns))
+        grad_distances = (grad_distances + slopes(columns)) / 2
     logits = log_weights(scores, rows.peak, temperature)
     mean_logit = (exp_of_nonpositive(logits) * logits).sum(1, keepdims=True) * rows.per_weight
     return scale * grad_distances, -scale * (excess + mean_logit).sum(), None, None

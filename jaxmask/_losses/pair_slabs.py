@@ -7,6 +7,7 @@ distances are at hand, so nothing of the size of all pairs is held, and nothing 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -102,10 +103,9 @@ def _at_height(run: Callable[[int], T], batch: Batch) -> T:
         if anchors * references <= (slab.whole if batch.references is None else slab.pairs):
             return anchors
         # Each slab reads all the references, so it has some height. Few anchors are still cut.
-        slabs = -(
-            -anchors // max(slab.pairs // references, min(slab.min_anchors, -(-anchors // 4)))
-        )
-        return -(-anchors // slabs)
+        least = min(slab.min_anchors, math.ceil(anchors / 4))
+        slabs = math.ceil(anchors / max(slab.pairs // references, least))
+        return math.ceil(anchors / slabs)
 
     def on_cpu() -> T:
         with as_if_on("cpu"):  # or each operation inside would be traced for every platform

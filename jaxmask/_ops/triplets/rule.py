@@ -19,9 +19,11 @@ from jaxmask._ops.triplets.reference import Kind, Tally
 from jaxmask._ops.tuning import CPU, Accelerator, TripletPasses
 
 
-def _by_class_size(passes: TripletPasses, *arguments: Any, kind: Kind, mirrored: bool) -> Tally:
+def _by_class_size(
+    passes: TripletPasses, arguments: tuple[Array, Array, Array, Pairs], kind: Kind, mirrored: bool
+) -> Tally:
     """Comparing takes as long as the largest class, and sorting as the log of the references."""
-    distances, *_, pairs = arguments
+    distances, _, _, pairs = arguments
     references = distances.shape[1]
     if distances.size * references <= CPU.FEW_TRIPLETS:
         return reference.tally(*arguments, kind=kind, mirrored=mirrored)
@@ -29,19 +31,19 @@ def _by_class_size(passes: TripletPasses, *arguments: Any, kind: Kind, mirrored:
     if references <= passes.sort_above:
         return compare()
     return only_if(
-        pairs.anchors.positives.max() > passes.sort_above,
+        jnp.asarray(pairs.anchors.positives).max() > passes.sort_above,
         lambda: by_sorting.tally(*arguments, kind).with_transpose(mirrored),
         compare,
     )
 
 
 def _on_cpu(*arguments: Any, kind: Kind, mirrored: bool) -> Tally:
-    return _by_class_size(CPU.TRIPLET_PASSES, *arguments, kind=kind, mirrored=mirrored)
+    return _by_class_size(CPU.TRIPLET_PASSES, arguments, kind, mirrored)
 
 
 def _elsewhere(*arguments: Any, kind: Kind, mirrored: bool) -> Tally:
     """An accelerator transposes quickly, and its matmul need not be symmetric bit for bit."""
-    tally = _by_class_size(Accelerator.TRIPLET_PASSES, *arguments, kind=kind, mirrored=False)
+    tally = _by_class_size(Accelerator.TRIPLET_PASSES, arguments, kind, mirrored=False)
     return tally.with_transpose(mirrored)
 
 
