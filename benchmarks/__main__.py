@@ -8,7 +8,7 @@ import jax
 from benchmarks import report
 from benchmarks.harness import measure
 
-FAMILIES = ("means", "losses", "diversity", "sparse", "softarg", "information", "training")
+FAMILIES = ("means", "losses", "pairs", "diversity", "sparse", "softarg", "information", "training")
 
 parser = argparse.ArgumentParser(
     prog="python -m benchmarks",

@@ -11,7 +11,7 @@ from tqdm import tqdm
 jax.config.update("jax_platforms", "cpu")
 
 import jaxmask as jm  # noqa: E402
-from benchmarks import diversity, hlo, information, losses, means, softarg  # noqa: E402
+from benchmarks import diversity, hlo, information, losses, means, pairs, softarg  # noqa: E402
 from benchmarks.gpu_compiler import CARDS, compile_for  # noqa: E402
 from benchmarks.report import TABLES  # noqa: E402
 
@@ -35,6 +35,11 @@ def summed(fn):
 def determinants(*shape):
     mapped = (lambda fn: summed(jax.vmap(fn))) if len(shape) == 3 else (lambda fn: fn)
     return gradients(mapped(jm.log_dpp_diversity), mapped(diversity.plain_dpp), floats(*shape))
+
+
+def triplets(*shape):
+    ours, plain, args, _ = gradients(jm.triplet_loss, pairs.gathered_triplet, *labelled(*shape))
+    return ours, plain, args, (*args, jax.ShapeDtypeStruct((shape[0], 3), jnp.int32))
 
 
 def product(block, density):
@@ -65,11 +70,12 @@ def rows():
         "`cross_entropy`, 8192 × 131,072, bfloat16": gradients(
             jm.cross_entropy, plain_cross_entropy, *labelled(8192, 2**17, dtype=jnp.bfloat16)
         ),
-        "`triplet_loss`, 1024 × 128": gradients(
-            jm.triplet_loss, losses.plain_triplet, *labelled(1024, 128)
-        ),
+        "`triplet_loss`, 4096 × 128, classes of 4": triplets(4096, 128),
         "`contrastive_loss`, 4096 × 128": gradients(
-            losses.our_contrastive, losses.plain_contrastive, *labelled(4096, 128)
+            pairs.our_contrastive, pairs.plain_contrastive, *labelled(4096, 128)
+        ),
+        "`info_nce_loss`, 4096 × 128": gradients(
+            jm.info_nce_loss, pairs.plain_info_nce, *labelled(4096, 128)
         ),
         "`log_dpp_diversity`, 10 × 100": determinants(10, 100),
         "`log_dpp_diversity`, `vmap` over 1024 × 8 × 32": determinants(1024, 8, 32),

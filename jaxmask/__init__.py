@@ -12,6 +12,7 @@ from jaxmask._information.measures import expected_distortion, mutual_informatio
 from jaxmask._information.solver import RateDistortion, solve_rate_distortion
 from jaxmask._losses.accumulation import accumulate
 from jaxmask._losses.contrastive import contrastive_loss
+from jaxmask._losses.info_nce import info_nce_loss
 from jaxmask._losses.masking import masked_loss
 from jaxmask._losses.means import masked_mean, nonzero_mean, soft_count_nonzero, soft_nonzero_mean
 from jaxmask._losses.tokens import cross_entropy
@@ -42,6 +43,7 @@ __all__ = [
     "cross_entropy",
     "dpp_diversity",
     "expected_distortion",
+    "info_nce_loss",
     "is_sparse",
     "log_dpp_diversity",
     "masked_loss",

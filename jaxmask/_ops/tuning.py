@@ -21,6 +21,22 @@ class ProductCosts(NamedTuple):
     line: RouteCost
 
 
+class PairSlab(NamedTuple):
+    """A slab has `pairs`, or `min_anchors` rows. A batch of up to `whole` pairs is not cut."""
+
+    whole: int
+    pairs: int
+    min_anchors: int
+
+
+class TripletPasses(NamedTuple):
+    """How many positives a pass compares, and the class size above which sorting is faster."""
+
+    first: int
+    later: int
+    sort_above: int
+
+
 class CPU:
     """Each is the fastest power of two in the wide sweep, on two Zen 5 cores, unless it says."""
 
@@ -37,16 +53,20 @@ class CPU:
     # Up to this many features, or differences in all, direct distances beat the Gram formula.
     FEW_FEATURES = 8
     FEW_DIFFERENCES = 2**13
+    # Direct differences in this many features cost as much as finding one pair in each row.
+    FEATURES_PER_PASS = 16
     # From this many features, they fill a vector register better than the points do.
     WIDE_POINT = 32
     # Rows of fewer classes vectorise too poorly to be worth writing their exponentials out.
     WIDE_SOFTMAX = 32
     # A slab of this many entries stays in cache from its scaling to its matmul.
     GRAM_SLAB = 2**18
-    # A slab of this many distances and their counts stays in cache from pass to pass.
-    TRIPLET_SLAB = 2**20
-    # Enough comparisons per pass that arithmetic bounds it, and not memory.
-    POSITIVES_PER_PASS = 16
+    # A slab of this many pairs stays in cache from pass to pass.
+    PAIR_SLAB = PairSlab(whole=2**22, pairs=2**20, min_anchors=256)
+    # The first pass over a slab serves small classes. In the others, arithmetic is the bound.
+    TRIPLET_PASSES = TripletPasses(first=4, later=12, sort_above=4096)
+    # So few triplets are formed sooner than the classes are found.
+    FEW_TRIPLETS = 2**15
     # LAPACK factors matrices up to this size, and the recursion is unrolled for this many levels.
     CHOLESKY_LEAF = 64
     UNROLLED_LEVELS = 2
@@ -73,6 +93,10 @@ class Accelerator:
 
     # `lax.top_k` also needs its axis last, and gathers a sharded batch.
     FEW_BEST = 8
+    # A slab's kernels take several times as long as their launches, and hold 128 MiB each.
+    PAIR_SLAB = PairSlab(whole=2**25, pairs=2**25, min_anchors=128)
+    # Each later pass waits for the host. A sort moves about as much as sixteen of them.
+    TRIPLET_PASSES = TripletPasses(first=8, later=16, sort_above=256)
     # A few large batched products.
     PRODUCT = ProductCosts(
         step_bytes=2**28,

@@ -10,6 +10,7 @@ from tests.contract import (
     information_cases,
     losses_cases,
     means_cases,
+    pairs_cases,
     softarg_cases,
     sparse_cases,
 )
@@ -17,6 +18,7 @@ from tests.contract import (
 FAMILIES = (
     means_cases,
     losses_cases,
+    pairs_cases,
     diversity_cases,
     sparse_cases,
     softarg_cases,

@@ -45,8 +45,10 @@ BOUNDS = {
         labelled(1024, 2**15, dtype=jnp.bfloat16),
         2**18,
     ),
-    "triplet_loss": (jax.value_and_grad(jm.triplet_loss), labelled(8192, 128), 8 * 8192**2),
-    "contrastive_loss": (jax.value_and_grad(jm.contrastive_loss), labelled(8192, 128), 8 * 8192**2),
+    **{
+        loss.__name__: (jax.value_and_grad(loss), labelled(65_536, 128), 2**28)
+        for loss in (jm.triplet_loss, jm.contrastive_loss, jm.info_nce_loss)
+    },
     "log_dpp_diversity": (
         jax.value_and_grad(jm.log_dpp_diversity),
         [floats(4096, 200)],

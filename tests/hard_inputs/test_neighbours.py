@@ -67,9 +67,9 @@ THRESHOLDS = {
         labelled(functools.partial(jm.contrastive_loss, pos_margin=0.005)),
         around(2 * CPU.RUN, 2),
     ),
-    "triplet slab": (
+    "pair slab": (
         labelled(functools.partial(jm.triplet_loss, metric="manhattan")),
-        around(int(CPU.TRIPLET_SLAB**0.5), 4),
+        around(int(CPU.PAIR_SLAB.whole**0.5), 4),
     ),
     "wide softmax": (
         lambda x: jm.cross_entropy(x, jnp.arange(8)),
