@@ -15,6 +15,7 @@ from jaxmask._information.measures import expected_distortion, mutual_informatio
 from jaxmask._information.solver import RateDistortion, solve_rate_distortion
 from jaxmask._losses.accumulation import accumulate
 from jaxmask._losses.contrastive import contrastive_loss
+from jaxmask._losses.info_nce import info_nce_loss
 from jaxmask._losses.masking import masked_loss
 from jaxmask._losses.means import masked_mean, nonzero_mean, soft_count_nonzero, soft_nonzero_mean
 from jaxmask._losses.tokens import cross_entropy, linear_cross_entropy
@@ -56,6 +57,7 @@ __all__ = [
     "dpp_log_prob",
     "dpp_marginals",
     "expected_distortion",
+    "info_nce_loss",
     "is_sparse",
     "linear_cross_entropy",
     "log_dpp_diversity",
