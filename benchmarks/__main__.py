@@ -8,7 +8,17 @@ import jax
 from benchmarks import report
 from benchmarks.harness import measure
 
-FAMILIES = ("means", "losses", "pairs", "diversity", "sparse", "softarg", "information", "training")
+FAMILIES = (
+    "means",
+    "losses",
+    "pairs",
+    "diversity",
+    "sparse",
+    "softarg",
+    "information",
+    "training",
+    "models",
+)
 
 parser = argparse.ArgumentParser(
     prog="python -m benchmarks",

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxmask._core.dispatch import by_platform
 from jaxmask._core.precision import matmul, safe_divide
 from jaxmask._core.sharding import vary_alike
 from jaxmask._ops.reduce import lowest
@@ -172,9 +173,10 @@ def greedy(
         before = progress._replace(samples=progress.samples._replace(score=score))
         if in_rounds:
             return _in_rounds(similarity, before, limit), progress.made
-        return _one_by_one(
-            similarity(slice(None)), before, lambda made, _: made < limit
-        ), progress.made
+        pick = functools.partial(
+            _one_by_one, similarity(slice(None)), before, lambda made, _: made < limit
+        )
+        return by_platform({"cpu": pick}, lambda: pick(max(given_rank, k))), progress.made
 
     if given:
         is_given = jnp.arange(len(diagonal)) < given
@@ -194,9 +196,16 @@ def greedy(
 
 
 def _one_by_one(
-    rows_of: Rows, start: Progress, allowed: Callable[[Array, Standing], Array]
+    rows_of: Rows,
+    start: Progress,
+    allowed: Callable[[Array, Standing], Array],
+    steps: int | None = None,
 ) -> Progress:
-    """Pick while `allowed(made, best)` for the best sample, and it has anything to add."""
+    """Pick while `allowed(made, best)` for the best sample, and it has anything to add.
+
+    With `steps`, the loop has that length and idles once it is done: a GPU waits for the host at
+    each step of any other.
+    """
 
     def goes_on(state: tuple[Progress, Standing]) -> Array:
         progress, best = state
@@ -210,11 +219,20 @@ def _one_by_one(
         if samples.ridge is not None:
             schur = jnp.where(schur > error, schur + samples.ridge[picks], _HUGE)
         rows, distances = _schur_rows(rows_of, samples, picks)
-        progress = progress.extended(picks, rows / jnp.sqrt(schur[0]), distances, jnp.sqrt(schur))
-        progress = progress._replace(gain=best.gain, uncertain=progress.uncertain | uncertain)
+        taken = picks, rows / jnp.sqrt(schur[0]), distances, jnp.sqrt(schur), best.gain, uncertain
+        if steps is not None:
+            idle = -1, 0, jnp.inf, 1, progress.gain, False
+            taken = tuple(map(functools.partial(jnp.where, goes_on(state)), taken, idle))
+        *new, gain, uncertain = taken
+        progress = progress.extended(*new)._replace(
+            gain=gain, uncertain=progress.uncertain | uncertain
+        )
         return progress, progress.standings().best()
 
-    return lax.while_loop(goes_on, pick, (start, start.standings().best()))[0]
+    first = start, start.standings().best()
+    if steps is None:
+        return lax.while_loop(goes_on, pick, first)[0]
+    return lax.fori_loop(0, steps, lambda _, state: pick(state), first)[0]
 
 
 def _in_rounds(similarity: Similarity, start: Progress, k: Array) -> Progress:
