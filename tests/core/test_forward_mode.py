@@ -59,3 +59,8 @@ def test_forward_over_forward():
     points = jnp.array([0.0, 1.0, 3.0])
     twice = jax.jacfwd(jax.jacfwd(jm.log_dpp_diversity))(points)
     assert_close(twice, jax.hessian(jm.log_dpp_diversity)(points))
+
+
+def test_a_rule_keeps_no_tracer():
+    with jax.checking_leaks():
+        assert jax.jit(jax.grad(jm.nonzero_mean))(jnp.array([0.0, 2.0])).tolist() == [0, 1]
