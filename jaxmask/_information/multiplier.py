@@ -73,7 +73,7 @@ class Search(NamedTuple):
         # At the right `beta`, the dual `-beta - E[log Z]` is at least its value at 0. So `beta` is
         # at most `-log(min(output))`.
         high = jnp.full_like(guess.beta, 1 - math.log(rarest(self.output.dtype)))
-        return self._attempt(guess, jnp.full_like(high, -1), high, jnp.int32(0))
+        return self._attempt(guess, jnp.full_like(high, -1), high, jnp.zeros_like(high, jnp.int32))
 
     def misses(self, trial: Trial) -> Array:
         eps = jnp.finfo(self.output.dtype).eps

@@ -63,4 +63,4 @@ def test_forward_over_forward():
 
 def test_a_rule_keeps_no_tracer():
     with jax.checking_leaks():
-        assert jax.jit(jax.grad(jm.nonzero_mean))(jnp.array([0.0, 2.0])).tolist() == [0, 1]
+        assert jax.jit(jax.grad(jm.nonzero_mean))(jnp.array([1.0, 2.0])).tolist() == [0.5, 0.5]

@@ -17,7 +17,7 @@ def combined(x):
 
 
 def regrown(x):
-    d = jm.DynamicBlockSparse.from_dense(x, PATTERN)
+    d = jm.DynamicBlockSparse.from_dense(x, jm.BlockPattern.banded(4, 2))
     return jm.repattern(
         jm.partition(d, True)[0], jm.regrow(d, jm.block_norms(x, d.block_shape), 1), previous=d
     )
