@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import itertools
 import os
 from importlib.util import find_spec
 
@@ -49,6 +50,16 @@ def pytest_report_header():
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, jm=jaxmask)
+
+
+_TESTS_RUN = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def _release_old_programs():
+    """Each compiled program holds memory maps, of which Linux allows a process only so many."""
+    if next(_TESTS_RUN) % 200 == 0:
+        jax.clear_caches()
 
 
 @pytest.fixture

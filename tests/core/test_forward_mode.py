@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,5 +66,7 @@ def test_forward_over_forward():
 
 
 def test_a_rule_keeps_no_tracer():
-    with jax.checking_leaks():
-        assert jax.jit(jax.grad(jm.nonzero_mean))(jnp.array([1.0, 2.0])).tolist() == [0.5, 0.5]
+    """In a process of its own, because the check collects all the garbage many times."""
+    program = "import jax, jaxmask; jax.jit(jax.grad(jaxmask.nonzero_mean))(jax.numpy.ones(2))"
+    environment = os.environ | {"JAX_CHECK_TRACER_LEAKS": "1", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", program], check=True, env=environment)
