@@ -1,16 +1,25 @@
 """The peak and the total in one read of the scores: an online softmax."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 Pair = tuple[Array, Array]
+# Left to itself, XLA cuts a long row into about 128 pieces, and stores a pair for each.
+_PIECES = 32
 
 
 def peak_and_total(scores: Array) -> Pair:
     """The largest score of the last axis, and the sum of `exp(scores - peak)`."""
     nothing = np.array(-np.inf, scores.dtype), np.zeros((), scores.dtype)
-    peak, total = lax.reduce((scores, jnp.ones_like(scores)), nothing, _merge, (scores.ndim - 1,))
+    *tokens, classes = scores.shape
+    pieces = scores.reshape(
+        *tokens, math.gcd(classes, _PIECES), classes // math.gcd(classes, _PIECES)
+    )
+    partial = lax.reduce((pieces, jnp.ones_like(pieces)), nothing, _merge, (scores.ndim,))
+    peak, total = lax.reduce(partial, nothing, _merge, (scores.ndim - 1,))
     return peak[..., None], total[..., None]
 
 
