@@ -28,8 +28,10 @@ def all_finite(x: Array) -> Array:
     return (0 * lax.stop_gradient(x)).sum() == 0
 
 
-def nan_unless(valid: Array, value: Array) -> Array:
+def nan_unless(valid: Array | None, value: Array) -> Array:
     """`value`, or NaN in it and in its gradient where traced data shows a fault."""
+    if valid is None:
+        return value
     # 0 / 0 and not a NaN constant, which `jax_debug_nans` would trip over on valid input.
     flag = valid.astype(value.dtype)
     return value * (flag / flag)

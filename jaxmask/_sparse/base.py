@@ -25,6 +25,7 @@ from jax.typing import DTypeLike
 
 from jaxmask._core.checks import ArrayLike, check_choice
 from jaxmask._core.entry import from_host, jitted
+from jaxmask._core.precision import nan_unless
 from jaxmask._ops.block_matmul import product, shares
 from jaxmask._ops.block_matmul.tiling import Blocks, Layout
 
@@ -280,13 +281,6 @@ def _matmul(a: Any, b: Any, precision: Any, implementation: Any, may_be_split: b
         may_be_split=may_be_split,
     )
     return nan_unless(is_valid, y.mT if flip else y)
-
-
-def nan_unless(is_valid: Array | None, result: Array) -> Array:
-    """A factor, not a select, so that the fault reaches the gradients too."""
-    return (
-        result if is_valid is None else result * jnp.where(is_valid, 1, np.nan).astype(result.dtype)
-    )
 
 
 @jitted(w=as_operand)

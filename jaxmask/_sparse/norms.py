@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxmask._core.checks import ArrayLike, as_float
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.entry import jitted
+from jaxmask._core.precision import nan_unless
 from jaxmask._ops.block_matmul.tiling import pad
-from jaxmask._sparse.base import SparseMatrix, as_operand, each_layer, is_sparse, nan_unless
+from jaxmask._sparse.base import SparseMatrix, as_operand, each_layer, is_sparse
 from jaxmask._sparse.dynamic import DynamicBlockSparse
 from jaxmask._sparse.host import as_shape
 from jaxmask._sparse.pattern import Shape, regular_grid
