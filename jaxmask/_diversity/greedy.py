@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -32,6 +33,8 @@ _NOISE = 8
 _UNCERTAIN = 16
 # A squared pivot beside which a sample explains nothing of the others.
 _HUGE = 2.0**100
+# The turn of a sample that has not been picked.
+_NEVER = 2**30
 
 
 class Standing(NamedTuple):
@@ -47,22 +50,34 @@ class Standing(NamedTuple):
         return (self.gain > other.gain) | ((self.gain == other.gain) & farther)
 
     def best(self) -> "Standing":
-        gain = self.gain.max()
-        closeness = jnp.where(self.gain == gain, self.closeness, jnp.inf)
-        return Standing(
-            gain, *(each[0] for each in lowest(closeness, [self.sample], (0,), break_ties=True))
-        )
+        def in_one_pass() -> Standing:
+            def better(a: Standing, b: Standing) -> Standing:
+                return Standing(*map(functools.partial(jnp.where, a.beats(b)), a, b))
+
+            worst = map(np.array, (-np.inf, np.inf, 0), (each.dtype for each in self))
+            return lax.reduce(self, Standing._make(worst), better, (0,))
+
+        def key_by_key() -> Standing:
+            gain = self.gain.max()
+            closeness = jnp.where(self.gain == gain, self.closeness, jnp.inf)
+            rest = lowest(closeness, [self.sample], (0,), break_ties=True)
+            return Standing(gain, *(each[0] for each in rest))
+
+        return by_platform({"cpu": key_by_key}, in_one_pass)
 
 
 class Samples(NamedTuple):
-    """What the picks so far leave of each sample in play.
+    """What the picks so far leave of each sample in play. A pick stays as it was at its turn.
+
+    So the loop carries no record of the picks, each entry of which would cost a GPU a launch.
 
     Attributes:
-        factor: The Cholesky factor, with a row for each pick.
+        factor: The Cholesky factor above its diagonal, with a row for each pick.
         explained: The squared length of the sample's part inside the span of the picks.
         size: The terms that made that, summed and amplified as their rounding errors are.
         nearest: The distance to the nearest pick.
-        score: The log quality; `-inf` once the sample is picked.
+        turn: How many were picked before it, or `_NEVER`.
+        score: The log quality.
         ridge: The jitter over the squared quality, if there is a jitter.
     """
 
@@ -70,6 +85,7 @@ class Samples(NamedTuple):
     explained: Float[Array, " n"]
     size: Float[Array, " n"]
     nearest: Float[Array, " n"]
+    turn: Int[Array, " n"]
     diagonal: Float[Array, " n"]
     score: Float[Array, " n"]
     ridge: Float[Array, " n"] | None
@@ -79,50 +95,55 @@ class Samples(NamedTuple):
         """The diagonal of the Schur complement: the squared length of the part outside the span."""
         return self.diagonal - self.explained
 
+    def at(self, samples: Array) -> "Samples":
+        def take(each: Array) -> Array:
+            return each.at[..., samples].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-class Progress(NamedTuple):
-    """The picks so far, as positions among the samples in play and then -1, and their last gain.
+        return jax.tree.map(take, self)
 
-    `pivots` is the diagonal of their Cholesky factor.
-    """
-
-    made: Int[Array, ""]
-    picks: Int[Array, " k"]
-    pivots: Float[Array, " k"]
-    gain: Array
-    uncertain: Array
-    noise: Array
-    samples: Samples
-
-    def standings(self) -> Standing:
-        samples = self.samples
-        real, info = samples.schur > self.noise * samples.size, jnp.finfo(self.noise.dtype)
+    def gains(self, noise: float) -> Float[Array, " n"]:
         # A sample of which nothing is left still adds the jitter.
-        least = 0 if samples.ridge is None else jnp.minimum(samples.ridge, info.tiny)
-        gain = samples.score + jnp.log(jnp.where(real, samples.schur, least)) / 2
+        tiny = jnp.finfo(self.size.dtype).tiny
+        least = 0 if self.ridge is None else jnp.minimum(self.ridge, tiny)
+        left = jnp.where(self.schur > noise * self.size, self.schur, least)
+        return self.score + jnp.log(left) / 2
+
+    def standings(self, noise: float) -> Standing:
+        gain = jnp.where(self.turn == _NEVER, self.gains(noise), -jnp.inf)
         # Its last bits are noise, which must not part equal samples.
-        explained = lax.reduce_precision(samples.explained, info.nexp, info.nmant - 8)
-        closeness = jnp.where(explained > 0, explained, -samples.nearest)
+        info = jnp.finfo(gain.dtype)
+        explained = lax.reduce_precision(self.explained, info.nexp, info.nmant - 8)
+        closeness = jnp.where(explained > 0, explained, -self.nearest)
         return Standing(gain, closeness, lax.iota(jnp.int32, len(gain)))
 
-    def extended(self, picks: Array, rows: Array, distances: Array, pivots: Array) -> "Progress":
-        """With more picks. Those that are -1 come last and have rows of zeros."""
-        old, is_pick = self.samples, picks >= 0
-        amplified = safe_divide(old.diagonal[picks], pivots * pivots)
-        samples = old._replace(
-            factor=lax.dynamic_update_slice_in_dim(old.factor, rows, self.made, 0),
-            explained=old.explained + sum(row * row for row in rows),
-            size=old.size + sum(by * row * row for by, row in zip(amplified, rows, strict=True)),
-            nearest=functools.reduce(jnp.minimum, distances, old.nearest),
-            score=old.score.at[picks].set(-jnp.inf, mode="drop", wrap_negative_indices=False),
-        )
-        slots = self.made + lax.iota(jnp.int32, len(picks))
+    def pivots(self, noise: float) -> Float[Array, " n"]:
+        """Each one's entry on the factor's diagonal, at its turn."""
+        if self.ridge is None:
+            return jnp.sqrt(self.schur)
+        return jnp.sqrt(jnp.where(self.schur > noise * self.size, self.schur + self.ridge, _HUGE))
+
+    def picks(self, first: Array, count: int) -> Int[Array, " count"]:
+        """The samples of so many turns from `first`, and then -1."""
+        samples, nobody = lax.iota(jnp.int32, len(self.turn)), jnp.full(count, -1, jnp.int32)
+        return nobody.at[self.turn - first].set(samples, mode="drop", wrap_negative_indices=False)
+
+    def extended(self, made: Array, rows: Array, distances: Array, amplified: Array) -> "Samples":
+        """With the factor's rows for the turns from `made`, which `turn` must already show."""
+        turns = made + lax.iota(jnp.int32, len(rows))
+        rows = jnp.where(turns[:, None] < self.turn[None, :], rows, 0)
         return self._replace(
-            made=self.made + is_pick.sum(dtype=jnp.int32),
-            picks=self.picks.at[slots].set(picks, mode="drop"),
-            pivots=self.pivots.at[slots].set(pivots, mode="drop"),
-            samples=samples,
+            factor=lax.dynamic_update_slice_in_dim(
+                self.factor, rows, made, 0, allow_negative_indices=False
+            ),
+            explained=self.explained + sum(row * row for row in rows),
+            size=self.size + sum(by * row * row for by, row in zip(amplified, rows, strict=True)),
+            nearest=functools.reduce(jnp.minimum, distances, self.nearest),
         )
+
+
+class Progress(NamedTuple):
+    made: Int[Array, ""]
+    samples: Samples
 
 
 class Selection(NamedTuple):
@@ -157,111 +178,120 @@ def greedy(
     if jitter is not None:
         ridge = jnp.exp(jnp.log(jitter) - 2 * scores).clip(jnp.finfo(dtype).tiny, _HUGE)
         ridge = jnp.where(jitter == 0, 0, ridge)
-    samples = Samples(factor, zeros, diagonal, zeros + jnp.inf, diagonal, scores, ridge)
-    noise = jnp.asarray(max(_NOISE * float(jnp.finfo(dtype).eps), floor), dtype)
-    picks, pivots = jnp.full(room, -1, jnp.int32), jnp.ones(room, dtype)
-    (start,) = vary_alike(
-        Progress(jnp.int32(0), picks, pivots, 0 * noise, jnp.bool(False), noise, samples)
-    )
+    turn = jnp.full(len(diagonal), _NEVER, jnp.int32)
+    samples = Samples(factor, zeros, diagonal, zeros + jnp.inf, turn, diagonal, scores, ridge)
+    noise = max(_NOISE * float(jnp.finfo(dtype).eps), floor)
+    (start,) = vary_alike(Progress(jnp.int32(0), samples))
 
-    def extend(progress: Progress, turn: tuple[Array, Any]) -> tuple[Progress, Array]:
+    def extend(progress: Progress, stage: tuple[Array, Any]) -> tuple[Progress, Array]:
         # From the best score, so that the rounding of a sum with it hides no difference.
-        score, limit = (
-            turn[0] - turn[0].max().clip(min=jnp.finfo(dtype).min),
-            progress.made + turn[1],
-        )
+        score = stage[0] - stage[0].max().clip(min=jnp.finfo(dtype).min)
         before = progress._replace(samples=progress.samples._replace(score=score))
+        limit = progress.made + stage[1]
         if in_rounds:
-            return _in_rounds(similarity, before, limit), progress.made
-        pick = functools.partial(
-            _one_by_one, similarity(slice(None)), before, lambda made, _: made < limit
-        )
-        return by_platform({"cpu": pick}, lambda: pick(max(given_rank, k))), progress.made
+            return _in_rounds(similarity, before, noise, limit), progress.made
+        problem = similarity(slice(None)), before, noise
+        return by_platform(
+            {"cpu": lambda: _one_by_one(*problem, lambda made, _: made < limit)},
+            lambda: _in_fixed_steps(*problem, stage[1], max(given_rank, k)),
+        ), progress.made
 
     if given:
         is_given = jnp.arange(len(diagonal)) < given
-        turns = jnp.where(jnp.stack([is_given, ~is_given]), scores[None], -jnp.inf)
-        end, (_, first) = lax.scan(extend, start, (turns, jnp.array([given_rank, k], jnp.int32)))
+        stages = jnp.where(jnp.stack([is_given, ~is_given]), scores[None], -jnp.inf)
+        counts = jnp.array([given_rank, k], jnp.int32)
+        (_, end), (_, first) = lax.scan(extend, start, (stages, counts))
     else:
-        end, first = extend(start, (scores, k))
+        (_, end), first = extend(start, (scores, k))
 
-    schur, error = end.samples.schur, noise * end.samples.size
-    might_gain = end.samples.score + jnp.log(jnp.maximum(schur, 0) + error) / 2
-    to_beat = jnp.where(end.made < first + k, -jnp.inf, end.gain)
-    overlooked = (schur < _UNCERTAIN * error) & (might_gain > to_beat)
-    deficit = jnp.where(schur >= 0, 0, safe_divide(-schur, jnp.abs(end.samples.size)))
+    schur, error = end.schur, noise * end.size
+    might_gain = end.score + jnp.log(jnp.maximum(schur, 0) + error) / 2
+    to_beat = jnp.where(end.turn == first + k - 1, end.gains(noise), -jnp.inf).max()
+    matters = (end.turn != _NEVER) | (might_gain > to_beat)
+    deficit = jnp.where(schur >= 0, 0, safe_divide(-schur, jnp.abs(end.size)))
     deficit = jnp.where(jnp.isnan(schur), jnp.inf, deficit).max()
-    picks = lax.dynamic_slice_in_dim(end.picks, first, k)
-    return Selection(picks, end.uncertain | overlooked.any(), deficit)
+    return Selection(end.picks(first, k), (matters & (schur < _UNCERTAIN * error)).any(), deficit)
+
+
+def _picked(
+    rows_of: Rows, progress: Progress, noise: float, pick: Array, is_wanted: Array | bool = True
+) -> Samples:
+    made, samples = progress
+    own = samples.at(pick[None])
+    pivots = own.pivots(noise)
+    rows, distances = rows_of(pick[None])
+    rows = (rows - matmul(own.factor.T, samples.factor)) / pivots[:, None]
+    amplified = own.diagonal / (pivots * pivots)
+    is_pick = is_wanted & (lax.iota(jnp.int32, len(samples.turn)) == pick)
+    new = map(
+        functools.partial(jnp.where, is_wanted), (rows, distances, amplified), (0, jnp.inf, 0)
+    )
+    return samples._replace(turn=jnp.where(is_pick, made, samples.turn)).extended(made, *new)
 
 
 def _one_by_one(
-    rows_of: Rows,
-    start: Progress,
-    allowed: Callable[[Array, Standing], Array],
-    steps: int | None = None,
+    rows_of: Rows, start: Progress, noise: float, allowed: Callable[[Array, Standing], Array]
 ) -> Progress:
-    """Pick while `allowed(made, best)` for the best sample, and it has anything to add.
-
-    With `steps`, the loop has that length and idles once it is done: a GPU waits for the host at
-    each step of any other.
-    """
+    """Pick while `allowed(made, best)` for the best sample, and it has anything to add."""
 
     def goes_on(state: tuple[Progress, Standing]) -> Array:
         progress, best = state
         return (best.gain > -jnp.inf) & allowed(progress.made, best)
 
-    def pick(state: tuple[Progress, Standing]) -> tuple[Progress, Standing]:
+    def step(state: tuple[Progress, Standing]) -> tuple[Progress, Standing]:
         progress, best = state
-        picks, samples = best.sample[None], progress.samples
-        schur, error = samples.schur[picks], progress.noise * samples.size[picks]
-        uncertain = (schur < _UNCERTAIN * error)[0]
-        if samples.ridge is not None:
-            schur = jnp.where(schur > error, schur + samples.ridge[picks], _HUGE)
-        rows, distances = _schur_rows(rows_of, samples, picks)
-        taken = picks, rows / jnp.sqrt(schur[0]), distances, jnp.sqrt(schur), best.gain, uncertain
-        if steps is not None:
-            idle = -1, 0, jnp.inf, 1, progress.gain, False
-            taken = tuple(map(functools.partial(jnp.where, goes_on(state)), taken, idle))
-        *new, gain, uncertain = taken
-        progress = progress.extended(*new)._replace(
-            gain=gain, uncertain=progress.uncertain | uncertain
+        samples = _picked(rows_of, progress, noise, best.sample)
+        return Progress(progress.made + 1, samples), samples.standings(noise).best()
+
+    return lax.while_loop(goes_on, step, (start, start.samples.standings(noise).best()))[0]
+
+
+def _in_fixed_steps(
+    rows_of: Rows, start: Progress, noise: float, count: Array | int, steps: int
+) -> Progress:
+    """Make up to `count` picks, and then idle. At each step of another loop, a GPU would wait."""
+
+    def step(index: Array, samples: Samples) -> Samples:
+        best = samples.standings(noise).best()
+        is_wanted = (best.gain > -jnp.inf) & (index < count)
+        return _picked(
+            rows_of, Progress(start.made + index, samples), noise, best.sample, is_wanted
         )
-        return progress, progress.standings().best()
 
-    first = start, start.standings().best()
-    if steps is None:
-        return lax.while_loop(goes_on, pick, first)[0]
-    return lax.fori_loop(0, steps, lambda _, state: pick(state), first)[0]
+    # Two steps share a count and the copies that the loop makes of its state.
+    end = lax.fori_loop(np.int32(0), np.int32(steps), step, start.samples, unroll=2)
+    return Progress((end.turn != _NEVER).sum(dtype=jnp.int32), end)
 
 
-def _in_rounds(similarity: Similarity, start: Progress, k: Array) -> Progress:
+def _in_rounds(similarity: Similarity, start: Progress, noise: float, k: Array) -> Progress:
     rows_of = similarity(slice(None))
 
     def one_round(progress: Progress) -> Progress:
-        candidates, rival = _candidates(progress.standings())
-        limit = jnp.minimum(progress.made + CPU.PICKS_PER_ROUND, k)
+        made, samples = progress
+        candidates, rival = _candidates(samples.standings(noise))
+        limit = jnp.minimum(made + CPU.PICKS_PER_ROUND, k)
 
         def allowed(made: Array, best: Standing) -> Array:
             return (made < limit) & best._replace(sample=candidates[best.sample]).beats(rival)
 
-        among = jax.tree.map(lambda each: each[..., candidates], progress.samples)
-        local = _one_by_one(similarity(candidates), progress._replace(samples=among), allowed)
+        among = Progress(made, samples.at(candidates))
+        made_now, local = _one_by_one(similarity(candidates), among, noise, allowed)
 
-        slots = progress.made + lax.iota(jnp.int32, CPU.PICKS_PER_ROUND)
-        is_new, places = slots < local.made, local.picks[slots]
-        identity = jnp.eye(CPU.PICKS_PER_ROUND, dtype=among.factor.dtype)
-        upper = jnp.where(
-            identity == 1, local.pivots[slots][None], local.samples.factor[slots][:, places]
-        )
-        upper = jnp.where(is_new[:, None] & is_new[None, :], upper, identity)
+        places = local.picks(made, CPU.PICKS_PER_ROUND)
+        is_new, places = places >= 0, places.clip(min=0)
+        own, picks = local.at(places), candidates[places]
+        pivots = jnp.where(is_new, own.pivots(noise), 1)
+        upper = lax.dynamic_slice_in_dim(own.factor, made, CPU.PICKS_PER_ROUND)
+        upper = jnp.where(is_new[None, :], upper, 0) + jnp.diag(pivots)
+        identity = jnp.eye(CPU.PICKS_PER_ROUND, dtype=upper.dtype)
         solve = lax.linalg.triangular_solve(upper, identity, left_side=True, transpose_a=True)
-        picks = jnp.where(is_new, candidates[places], -1)
-        # The spare rows repeat the round's first pick, and so change no sample's nearest.
-        rows, distances = _schur_rows(rows_of, progress.samples, jnp.where(is_new, picks, picks[0]))
+        rows, distances = rows_of(picks)
+        rows -= matmul(samples.at(picks).factor.T, samples.factor)
         rows = matmul(jnp.where(is_new[:, None], solve, 0), rows)
-        progress = progress.extended(picks, rows, distances, jnp.diagonal(upper))
-        return progress._replace(gain=local.gain, uncertain=local.uncertain)
+        distances = jnp.where(is_new[:, None], distances, jnp.inf)
+        samples = samples._replace(turn=samples.turn.at[candidates].set(local.turn))
+        amplified = own.diagonal / (pivots * pivots)
+        return Progress(made_now, samples.extended(made, rows, distances, amplified))
 
     def goes_on(state: tuple[Progress, Array]) -> Array:
         progress, made_before = state
@@ -286,9 +316,3 @@ def _candidates(standings: Standing) -> tuple[Array, Standing]:
     # around both results aborts the partitioner of JAX 0.10.
     candidates = jnp.sort(lax.optimization_barrier(lax.top_k(key, CPU.CANDIDATES)[1]))
     return candidates, standings._replace(gain=standings.gain.at[candidates].set(-jnp.inf)).best()
-
-
-def _schur_rows(rows_of: Rows, samples: Samples, picks: Array) -> tuple[Array, Array]:
-    """The picks' rows of the kernel matrix less what the factor explains, and of the distances."""
-    rows, distances = rows_of(picks)
-    return rows - matmul(samples.factor[:, picks].T, samples.factor), distances

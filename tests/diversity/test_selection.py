@@ -32,8 +32,10 @@ def test_rounds_pick_what_single_steps_would(kernel, x64):
     rng = np.random.default_rng(0)
     x, quality = rng.normal(size=(4200, 40)), rng.uniform(0.99, 1.01, 4200)
     expected = jm.select_diverse(x, 45, kernel=kernel, quality=quality)
-    twice = jm.select_diverse(np.tile(x, (2, 1)), 45, kernel=kernel, quality=np.tile(quality, 2))
-    np.testing.assert_array_equal(twice, expected)
+    x, quality = np.tile(x, (2, 1)), np.tile(quality, 2)
+    picks, valid = jm.select_diverse(x, 45, kernel=kernel, quality=quality)
+    # A matmul rounds its last columns in another way, so either of two copies may be ahead.
+    np.testing.assert_array_equal((np.where(valid, picks % 4200, -1), valid), expected)
 
 
 def test_rounds_break_ties_by_distance_and_respect_the_mask():

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxmask._core.branching import any_in_batch
 from jaxmask._core.directions import weighted
-from jaxmask._core.dispatch import at_most
+from jaxmask._core.dispatch import at_most, by_platform
 from jaxmask._ops.distances.reference import Metric
 from jaxmask._ops.reduce import any_of, sum_over
 from jaxmask._ops.tuning import CPU
@@ -35,14 +35,20 @@ def distances(
     large = 2.0 ** (info.maxexp * 3 // 4)
     scales, limits = jnp.array([[1 / large, large], [jnp.inf, large]], x.dtype)
 
-    def remeasure(attempt: Array, so_far: Array) -> Array:
+    def remeasure(attempt: Array | int, so_far: Array) -> Array:
         scale, limit = scales[attempt], limits[attempt]
         scaled = (jnp.clip(each * scale, -limit, limit) for each in (x, y))
         failed = jnp.where(attempt == 0, so_far == jnp.inf, so_far < (info.tiny / info.eps) ** 0.5)
         return jnp.where(failed, jnp.sqrt(squares(*scaled)) * (1 / scale), so_far)
 
-    attempts = jnp.where(any_in_batch(is_extreme), 2, 0)
-    return lax.fori_loop(0, attempts, remeasure, jnp.sqrt(squares(x, y)))
+    def if_extreme() -> Array:
+        return lax.fori_loop(0, jnp.where(any_in_batch(is_extreme), 2, 0), remeasure, plain)
+
+    plain = jnp.sqrt(squares(x, y))
+    if not at_most(x.shape[0], 1):
+        return if_extreme()
+    # For one row a GPU takes all three sums as it reads `y`, and need not wait for the host.
+    return by_platform({"cpu": if_extreme}, lambda: remeasure(1, remeasure(0, plain)))
 
 
 def has_extremes(points: Array, weights: Array | None) -> Array:
