@@ -46,7 +46,8 @@ class Normaliser(NamedTuple):
             matrix += jnp.exp(-2 * level) * free + (identity - free)
             is_redone = floor < TRUSTED_EIGENVALUE and not process.samples.given
             factored, doubtful = factor_or_doubt(matrix, floor, is_rare=is_redone)
-            value, slope = determinant(True, matrix, factored, 2 * rank_of(free) * level + lowered)
+            rank = len(matrix) if process.projector is None else rank_of(free)
+            value, slope = determinant(True, matrix, factored, 2 * rank * level + lowered)
             return cls(value, lambda _: slope, jnp.bool(True), doubtful)
         values, vectors, has_rank = process.eigenpairs(k)
         circle = Circle.of(values, vectors, k)

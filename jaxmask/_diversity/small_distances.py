@@ -18,7 +18,7 @@ from jaxmask._core.directions import weighted
 from jaxmask._core.precision import matmul, power_of_two_below, safe_divide, sign
 from jaxmask._ops.distances import Metric
 from jaxmask._ops.logdet import diagonal
-from jaxmask._ops.reduce import any_of, sum_over
+from jaxmask._ops.reduce import sum_over
 
 # The Gram formula is trusted while it loses at most five bits to cancellation.
 _CANCELLATION = 2.0**-5
@@ -75,8 +75,12 @@ def apart(
     else:
         # Clusters need differences only here, and not the whole careful route. The gradient
         # subtracts the points, not their squares, and so loses half the bits.
-        is_clustered, doubts = any_of(cancels(_CANCELLATION), cancels(_CANCELLATION**2))
-        matrix = only_if(is_clustered, by_differences, by_products)
+        marked = jnp.where(cancels(_CANCELLATION), -jnp.inf, by_products())
+        matrix, doubts = only_if(
+            ~(marked.sum() >= 0),  # a sum is a CPU's fastest reduction
+            lambda: (by_differences(), cancels(_CANCELLATION**2).sum(dtype=x.dtype) > 0),
+            lambda: (marked, jnp.bool(False)),
+        )
 
     def of_products(cotangent: Array) -> tuple[Array, Array | None]:
         pulls = 2 * cotangent / matrix if metric == "euclidean" else 4 * cotangent

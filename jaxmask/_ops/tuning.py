@@ -96,13 +96,14 @@ class CPU:
     FEW_BEST = 32
     # Up to this many samples, a determinant in float64 costs no more than trying float32 first.
     SMALL_SET = 32
-    # Of the next five, `LONG_MATMUL` is an estimate. The others lie between two timed sizes.
+    # Of the next six, `LONG_MATMUL` is an estimate. The others lie between two timed sizes.
     # OpenBLAS finds eigenvectors up to this size on one thread. Amid this many multiply-adds, its
     # other threads would cost more than it takes to avoid them.
     QUIET_EIGH = 64
     LONG_MATMUL = 2**29
-    # Up to this size, a batch of matrices is inverted side by side sooner than by LAPACK.
-    TINY_MATRIX = 24
+    # Up to these sizes, a batch of matrices and a single one are swept sooner than by LAPACK.
+    TINY_MATRIX = 32
+    LONE_MATRIX = 12
     # Up to this many samples, a Euclidean determinant takes the route of small sets.
     # With up to so many features, a batch always has a close pair, so it need not look for one.
     SMALL_EUCLIDEAN_SET = 384

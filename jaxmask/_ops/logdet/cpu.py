@@ -40,7 +40,7 @@ def _product(a: Array, b: Array) -> Array:
 
 def _invert_tiny(matrices: Array) -> tuple[Array, Array]:
     """LAPACK is called for each matrix, which only a few of the larger ones repay."""
-    if len(matrices) >= CPU.LANES or matrices.shape[1] <= CPU.TINY_MATRIX // 2:
+    if matrices.shape[1] <= max(2 * len(matrices), CPU.LONE_MATRIX):
         return sweep.invert(matrices)
     return jax.vmap(lambda matrix: from_root(_leaf_root(matrix)))(matrices)
 
