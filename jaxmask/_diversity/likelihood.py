@@ -103,7 +103,7 @@ def _log_prob(
         is_certain = ~subsets.any(1) & (not k)
         return jnp.where(is_certain, 0, -jnp.inf).astype(samples.dtype).reshape(batch)
 
-    def read(process: Process, normaliser: Normaliser, subsets: Array, floor: float) -> Any:
+    def read(process: Process, normaliser: Normaliser, subsets: Array, floor: Any) -> Any:
         volumes, singular = log_volumes(process, subsets, k, floor)
         has_value = (normaliser.has_rank & ~jnp.isneginf(volumes)) | jnp.isnan(normaliser.value)
         return jnp.where(has_value, volumes - normaliser.value, -jnp.inf), singular.any()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxmask._core.branching import only_if
@@ -13,7 +13,7 @@ from jaxmask._core.float64 import in_float64
 from jaxmask._core.precision import nan_unless
 from jaxmask._diversity.elementary import Circle, log_sum_of_minors, slope_of_minors
 from jaxmask._diversity.ensemble import Ensemble
-from jaxmask._diversity.process import Process, rank_of
+from jaxmask._diversity.process import Process
 from jaxmask._ops.logdet import TRUSTED_EIGENVALUE, determinant, factor_or_doubt
 
 # As a power of the rounding unit, the least eigenvalue that is of use beside the diagonal.
@@ -38,7 +38,7 @@ class Normaliser(NamedTuple):
 
     @classmethod
     def of(cls, process: Process, k: int | None, floor: float) -> "Normaliser":
-        matrix, level, lowered = process.matrix, process.level, 2 * process.excess.sum()
+        matrix, level, lowered = process.matrix, process.level, process.lowered
         if k is None:
             # The given samples' span gets eigenvalues of 1, which add nothing.
             identity = jnp.eye(len(matrix), dtype=matrix.dtype)
@@ -46,8 +46,8 @@ class Normaliser(NamedTuple):
             matrix += jnp.exp(-2 * level) * free + (identity - free)
             is_redone = floor < TRUSTED_EIGENVALUE and not process.samples.given
             factored, doubtful = factor_or_doubt(matrix, floor, is_rare=is_redone)
-            rank = len(matrix) if process.projector is None else rank_of(free)
-            value, slope = determinant(True, matrix, factored, 2 * rank * level + lowered)
+            log_factor = 2 * level * jnp.asarray(process.rank, level.dtype) + lowered
+            value, slope = determinant(True, matrix, factored, log_factor)
             return cls(value, lambda _: slope, jnp.bool(True), doubtful)
         values, vectors, has_rank = process.eigenpairs(k)
         circle = Circle.of(values, vectors, k)
@@ -57,7 +57,7 @@ class Normaliser(NamedTuple):
 
 
 def from_normaliser(
-    read: Callable[[Process, Normaliser, Any, float], tuple[Array, Array]],
+    read: Callable[[Process, Normaliser, Any, Array | float], tuple[Array, Array]],
     samples: Ensemble,
     k: int | None,
     data: Any,
@@ -73,24 +73,20 @@ def from_normaliser(
     """
 
     def careful(problem: tuple[Ensemble, Any]) -> Array:
-        process = Process.of(problem[0], k)
+        process = Process.of(problem[0], k, graded=True)
         normaliser = Normaliser.of(process, k, process.eps**_USABLE if k is None else 0.0)
-        constant = lax.stop_gradient(process)
-        certain = constant.are_certain(
-            lambda: constant.marginals(normaliser.slope(constant.matrix))
-        )
-        result, _ = read(process, normaliser, problem[1], 8 * process.eps)
-        is_sound = jnp.where(normaliser.has_rank, certain, ~constant.has_faint_samples())
-        return nan_unless(is_sound & ~normaliser.doubtful, result)
+        # A subset must not have a volume that grading has left out of the sum.
+        floor = jnp.where(process.lowered == 0, 8 * process.eps, process.noise)
+        return nan_unless(~normaliser.doubtful, read(process, normaliser, problem[1], floor)[0])
 
     redo = functools.partial(in_float64, careful, (samples, data), like, narrow=samples.has_dual)
     if samples.given:  # what they leave of the others is a small difference
         return redo()
-    process = Process.of(samples, k)
+    process = Process.of(samples, k, graded=False)
     normaliser = Normaliser.of(process, k, TRUSTED_EIGENVALUE)
     result, doubtful = read(process, normaliser, data, TRUSTED_EIGENVALUE)
     doubtful |= normaliser.doubtful | ~normaliser.has_rank
-    doubtful |= process.excess.any() | (jnp.abs(process.level) > _LARGE_LEVEL)
+    doubtful |= process.too_long | (jnp.abs(process.level) > _LARGE_LEVEL)
     return only_if(doubtful, redo, lambda: result)
 
 

@@ -1,12 +1,13 @@
 """The likelihood matrix of a determinantal point process, scaled to fit its dtype.
 
 Qualities may differ by more than any dtype can hold in one matrix. So they are measured from a
-*level*, that of the last sample that there is room for. Those far above it are certain to be drawn,
-and lowering them to a ceiling changes nothing but a factor, as long as they stay certain.
+*level*, that of the last sample that there is room for, and `grading` lowers what is far above it.
 """
 
+import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,11 +19,11 @@ from jaxmask._core.directions import unit_rows
 from jaxmask._core.precision import all_finite, matmul, nan_unless
 from jaxmask._diversity.conditioning import conditional_similarity, noise_of, projector
 from jaxmask._diversity.ensemble import Ensemble
-from jaxmask._ops.gram import gram, map_rows
+from jaxmask._diversity.grading import Grading, Space
+from jaxmask._ops.gram import gram, gram_of, map_rows
 from jaxmask._ops.logdet import INVERT, diagonal
 
-# As a power of the rounding unit, the inverse of the ceiling, and how uncertain a sample may be
-# once it is lowered to that.
+# As a power of the rounding unit, the inverse of the greatest length that is kept beside the level.
 _CEILING = 0.3
 
 
@@ -30,115 +31,194 @@ class Process(NamedTuple):
     """`L / exp(2 * level)`, or in the dual the features' Gram matrix, with the same eigenvalues.
 
     Attributes:
-        scales: What is left of each quality.
-        excess: By how much each log quality was lowered.
-        size: The trace, with no sample counted for more than the level.
         squares: The kernel matrix's diagonal, less what the given samples explain.
         similarity: That whole matrix, except in the dual.
         projector: In the dual, what takes the given samples' span out of a direction.
+        grading: Without it, the matrix is wrong if any sample is `too_long`.
     """
 
     samples: Ensemble
-    matrix: Float[Array, "r r"]
-    scales: Float[Array, " n"]
-    level: Array
-    excess: Float[Array, " n"]
-    size: Array
     squares: Float[Array, " n"]
     similarity: Float[Array, "n n"] | None
     projector: Float[Array, "d d"] | None
+    level: Array
+    matrix: Float[Array, "r r"]
+    grading: Grading | None = None
 
     @classmethod
-    def of(cls, samples: Ensemble, k: int | None) -> "Process":
-        if samples.has_dual:
-            return cls._dual(samples, k)
-        matrix = _checked_similarity(samples)
-        if samples.given:
-            matrix, squares = conditional_similarity(samples, matrix)
-        else:
-            squares = diagonal(matrix)
-        scales, level, excess, size = _levelled(samples, squares, k, largest_size(samples))
-        scaled = scales[:, None] * matrix * scales[None, :]
-        return cls(samples, scaled, scales, level, excess, size, squares, matrix, None)
+    def of(cls, samples: Ensemble, k: int | None, *, graded: bool) -> "Process":
+        zero = jnp.zeros((), samples.dtype)
+        process = cls(samples, *_conditional(samples), level=zero, matrix=zero)
+        process = process._replace(level=process._level_of_samples(k))
+        if graded:
+            grading = lax.stop_gradient(process)._grading(k)
+            process = process._replace(level=grading.level, grading=grading)
+        return process._replace(matrix=process._matrix())
 
-    @classmethod
-    def _dual(cls, samples: Ensemble, k: int | None) -> "Process":
-        if samples.given:
-            basis = projector(samples)
-            squares = _over_rows(samples, lambda rows: jnp.square(matmul(rows, basis)).sum(1))
-            squares, room = jnp.where(squares <= noise_of(samples), 0, squares), rank_of(basis)
-        else:
-            squares = map_rows(lambda rows: jnp.sign(jnp.abs(rows).max(1)), samples.x).astype(
-                samples.dtype
-            )
-            basis, room = None, samples.x.shape[1]
-        scales, level, excess, size = _levelled(samples, squares, k, room)
-        matrix = gram(samples.x[samples.given :], scales, normalise=True)
-        matrix = matrix if basis is None else matmul(basis, matmul(matrix, basis))
-        return cls(samples, matrix, scales, level, excess, size, squares, None, basis)
+    @property
+    def rank(self) -> Array | int:
+        """The most directions that the samples can have."""
+        if self.projector is None:
+            return largest_size(self.samples)
+        return jnp.round(jnp.trace(lax.stop_gradient(self.projector))).astype(jnp.int32)
+
+    @property
+    def ceiling(self) -> float:
+        return -_CEILING * math.log(self.eps)
+
+    @property
+    def lengths(self) -> Float[Array, " n"]:
+        """The log of each sample's length, from the level. They are constants to the gradient."""
+        logs, squares = lax.stop_gradient((self.log_qualities(), self.squares))
+        return logs + jnp.log(jnp.abs(squares)) / 2 - self.level
+
+    @property
+    def too_long(self) -> Bool[Array, ""]:
+        return (self.lengths > self.ceiling).any()
+
+    @property
+    def lowered(self) -> Array | int:
+        """What `grading` has taken off the log of the normaliser."""
+        return 0 if self.grading is None else 2 * self.grading.excess.sum()
+
+    @property
+    def noise(self) -> float:
+        """To `grading`, a sample of which less than this share is left is a copy."""
+        return max(noise_of(self.samples), 64 * self.eps)
+
+    @property
+    def scales(self) -> Float[Array, " n"]:
+        """What is left of each quality, unless it is graded."""
+        excess = jnp.maximum(self.lengths - self.ceiling, 0)
+        return jnp.exp(self.log_qualities() - self.level - excess)
 
     @property
     def eps(self) -> float:
-        return float(jnp.finfo(self.matrix.dtype).eps)
+        return float(jnp.finfo(self.samples.dtype).eps)
 
     def eigenpairs(self, k: int | None) -> tuple[Array, Array, Bool[Array, ""]]:
         """Ascending, with zeros for noise; and whether `k` of them are real, or else made 1."""
         matrix = lax.stop_gradient(self.matrix)
         vectors, values = lax.linalg.eigh(matrix, symmetrize_input=False)
-        noise = jnp.maximum(8 * self.eps * jnp.maximum(values[-1], self.size), -2 * values[0])
+        size = jnp.exp(2 * jnp.minimum(self.lengths, 0)).sum()  # the trace, up to the level
+        noise = jnp.maximum(8 * self.eps * jnp.maximum(values[-1], size), -2 * values[0])
         # Rounding a matrix moves a zero eigenvalue in proportion; rounding samples, by the square.
         rounding = 4 * self.samples.rounding
-        moved = self.size * rounding**2 if self.samples.slack is None else self.size**0.5 * rounding
+        moved = size * rounding**2 if self.samples.slack is None else size**0.5 * rounding
         values = jnp.where(values <= noise, 0, values)
         has_rank = jnp.bool(True) if k is None else ~(values[-k] <= moved)
         return jnp.where(has_rank, values, 1), vectors, has_rank
 
-    def log_qualities(self) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
-        """They are 0 for the samples that add no volume, which the second result marks."""
+    def log_qualities(self) -> Float[Array, " n"]:
+        """They are `-inf` for the samples that add no volume."""
         given, scores = self.samples.given, self.samples.log_quality
         quality, scores = self.samples.quality[given:], 0 if scores is None else scores[given:]
         is_zero = (quality == 0) | (self.squares == 0)
-        return jnp.log(jnp.where(is_zero, 1, quality)) + scores, is_zero
+        logs = jnp.log(jnp.where(quality == 0, 1, quality)) + scores
+        return logs + jnp.where(is_zero, -jnp.inf, 0)
 
     def similarity_among(self, rows: Int[Array, " m"]) -> Float[Array, "m m"]:
         if self.similarity is not None:
             return self.similarity[rows[:, None], rows[None, :]]
-        directions = unit_rows(self.samples.x[self.samples.given + rows].astype(self.matrix.dtype))
-        directions = directions if self.projector is None else matmul(directions, self.projector)
+        directions = self._directions(rows)
         return matmul(directions, directions.T)
 
     def features_times(self, right: Float[Array, "d m"], dtype: np.dtype) -> Float[Array, "n m"]:
         """In the dual, `A @ right`, where `matrix` is `A.T @ A`."""
         right = right if self.projector is None else matmul(self.projector, right)
-
-        def of_slab(rows: Array, scales: Array) -> Array:
-            return (matmul(rows, right) * scales[:, None]).astype(dtype)
-
-        return _over_rows(self.samples, of_slab, self.scales)
+        return self._over_features(lambda rows: matmul(rows, right).astype(dtype))
 
     def marginals(self, slope: Float[Array, "r r"]) -> Float[Array, " n"]:
         """Each sample's probability, from the gradient of the log normaliser in `matrix`."""
         if not self.samples.has_dual:
             return jnp.sum(self.matrix * slope, 1)
-        if self.projector is not None:
-            slope = matmul(self.projector, matmul(slope, self.projector))
-        forms = _over_rows(self.samples, lambda rows: jnp.sum(matmul(rows, slope) * rows, 1))
-        return self.scales * self.scales * forms
+        slope = self._projected(slope)
+        return self._over_features(lambda rows: jnp.sum(matmul(rows, slope) * rows, 1))
 
-    def has_faint_samples(self) -> Bool[Array, ""]:
-        """Whether any are so far below the level that the matrix's rank may not show them."""
-        logs, is_zero = self.log_qualities()
-        is_faint = jnp.square(self.scales) * self.squares < self.eps ** (2 * _CEILING)
-        return (is_faint & ~is_zero & ~jnp.isneginf(logs)).any()
+    def _level_of_samples(self, k: int | None) -> Array:
+        """As if they were orthogonal."""
+        lengths = self.lengths
+        # A CPU sorts everything to find the top of anything but float32.
+        top = lengths[lax.top_k(lengths.astype(jnp.float32), k or largest_size(self.samples))[1]]
+        has_room = lax.iota(jnp.int32, len(top)) < self.rank
+        level = jnp.where(has_room & ~jnp.isneginf(top), top, jnp.inf).min()
+        return jnp.where(level == jnp.inf, 0, level if k else jnp.maximum(level, 0))
 
-    def are_certain(self, marginals: Callable[[], Array]) -> Bool[Array, ""]:
-        """Whether the samples that were lowered are still certain to be drawn."""
-        lowered = self.excess > 0
+    def _grading(self, k: int | None) -> Grading:
+        samples, similarity, count = self.samples, self.similarity, k or largest_size(self.samples)
+        if similarity is None:
+            space = Space(
+                self._directions,
+                lambda directions, _, vector: matmul(directions, vector),
+                lambda direction: _over_rows(samples, lambda rows: matmul(rows, direction)),
+                self.rank,
+            )
+        else:
+            space = Space(
+                lambda rows: similarity[rows],
+                lambda directions, sample, _: directions[:, sample],
+                lambda direction: direction,
+                self.rank,
+            )
+        # With `k`, copies may fill the top, and leave the true level among samples far below.
+        distances = jnp.abs(self.lengths) if k else self.lengths + self.level
+        noise = self.noise * (1 if samples.slack is None else self.squares)
+        problem = space, self.log_qualities(), self.squares, noise, self.ceiling, count, bool(k)
+        return only_if(
+            ((distances > self.ceiling) & (distances < jnp.inf)).any(),
+            lambda: Grading.of(*problem),
+            lambda: Grading.flat(self.level, count, len(self.squares)),
+        )
 
-        def check() -> Array:
-            return (~lowered | (marginals() > 1 - self.eps**_CEILING)).all()
+    def _matrix(self) -> Float[Array, "r r"]:
+        similarity, scales = self.similarity, self.scales
+        if similarity is not None:
+            return self._if_graded(
+                lambda grading: grading.matrix(similarity, self.log_qualities()),
+                lambda: scales[:, None] * similarity * scales[None, :],
+            )
+        x = self.samples.x[self.samples.given :]
+        return self._projected(
+            self._if_graded(
+                lambda grading: gram_of(*self._graded_features(grading)),
+                lambda: gram(x, scales, normalise=True),
+            )
+        )
 
-        return only_if(lowered.any(), check, lambda: jnp.bool(True))
+    def _over_features(self, fn: Callable[[Array], Array]) -> Array:
+        """In the dual, `fn` of the rows of `A`, before their projection."""
+
+        def graded(grading: Grading) -> Array:
+            features, *per_row = self._graded_features(grading)
+            return map_rows(lambda *slab: fn(features(*slab)), *per_row)
+
+        def scaled(rows: Array, scales: Array) -> Array:
+            return fn(rows * scales[:, None])
+
+        return self._if_graded(graded, lambda: _over_rows(self.samples, scaled, self.scales))
+
+    def _graded_features(self, grading: Grading) -> tuple[Any, ...]:
+        """A function that gives some rows of `A`, and its arguments for all of them."""
+        pivots = self._directions(grading.pivots)
+        span = grading.span(matmul(pivots, pivots.T), pivots)
+
+        def features(rows: Array, *rest: Array) -> Array:
+            return grading.features(span, unit_rows(rows.astype(self.samples.dtype)), *rest)
+
+        return features, self.samples.x[self.samples.given :], self.log_qualities(), grading.turns
+
+    def _if_graded(self, graded: Callable[[Grading], Array], flat: Callable[[], Array]) -> Array:
+        if self.grading is None:
+            return flat()
+        return only_if(self.lowered != 0, functools.partial(graded, self.grading), flat)
+
+    def _directions(self, rows: Int[Array, " m"]) -> Float[Array, "m d"]:
+        directions = unit_rows(self.samples.x[self.samples.given + rows].astype(self.samples.dtype))
+        return directions if self.projector is None else matmul(directions, self.projector)
+
+    def _projected(self, matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
+        basis = self.projector
+        return matrix if basis is None else matmul(basis, matmul(matrix, basis))
 
 
 def largest_size(samples: Ensemble) -> int:
@@ -159,27 +239,20 @@ def _checked_similarity(samples: Ensemble) -> Array:
     return nan_unless(valid, similarity)
 
 
-def _levelled(
-    samples: Ensemble, squares: Array, k: int | None, room: Array | int
-) -> tuple[Array, Array, Array, Array]:
-    """`scales`, `level`, `excess` and `size`, from the kernel matrix's diagonal and its rank."""
-    quality = samples.quality[samples.given :] * (squares != 0).astype(squares.dtype)
-    scores = 0 * quality if samples.log_quality is None else samples.log_quality[samples.given :]
-    constants = lax.stop_gradient((quality, scores, jnp.abs(squares)))
-    lengths = jnp.log(constants[0]) + constants[1] + jnp.log(constants[2]) / 2
-    # A CPU sorts everything to find the top of anything but float32.
-    top = lengths[lax.top_k(lengths.astype(jnp.float32), k or largest_size(samples))[1]]
-    has_room = jnp.arange(len(top), dtype=top.dtype) < room
-    level = jnp.where(has_room & ~jnp.isneginf(top), top, jnp.inf).min()
-    level = jnp.where(level == jnp.inf, 0, level if k else jnp.maximum(level, 0))
-    ceiling = -_CEILING * float(np.log(jnp.finfo(lengths.dtype).eps))
-    excess = jnp.maximum(lengths - level - ceiling, 0)
-    scales = quality * jnp.exp(jnp.where(quality == 0, 0 * level, scores - level - excess))
-    return scales, level, excess, jnp.exp(2 * jnp.minimum(lengths - level, 0)).sum()
-
-
-def rank_of(projector: Array) -> Array:
-    return jnp.round(jnp.trace(lax.stop_gradient(projector)))
+def _conditional(samples: Ensemble) -> tuple[Array, Array | None, Array | None]:
+    """`squares`, `similarity` and `projector`."""
+    if not samples.has_dual:
+        matrix = _checked_similarity(samples)
+        if not samples.given:
+            return diagonal(matrix), matrix, None
+        matrix, squares = conditional_similarity(samples, matrix)
+        return squares, matrix, None
+    if not samples.given:
+        squares = map_rows(lambda rows: jnp.sign(jnp.abs(rows).max(1)), samples.x)
+        return squares.astype(samples.dtype), None, None
+    basis = projector(samples)
+    squares = _over_rows(samples, lambda rows: jnp.square(matmul(rows, basis)).sum(1))
+    return jnp.where(squares <= noise_of(samples), 0, squares), None, basis
 
 
 def _over_rows(samples: Ensemble, fn: Callable[..., Array], *per_row: Array) -> Array:

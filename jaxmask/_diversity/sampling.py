@@ -17,9 +17,9 @@ from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_int
 from jaxmask._core.entry import jitted, mask_from_host
 from jaxmask._core.float64 import in_float64
-from jaxmask._core.precision import all_finite, matmul, safe_divide
+from jaxmask._core.precision import all_finite, safe_divide
 from jaxmask._core.sharding import vary_alike
-from jaxmask._diversity.elementary import Circle, radius
+from jaxmask._diversity.elementary import radius
 from jaxmask._diversity.ensemble import Ensemble
 from jaxmask._diversity.kernels import InverseKernel, Kernel, with_device_leaves
 from jaxmask._diversity.process import Process, largest_size
@@ -140,28 +140,22 @@ class _Mixture(NamedTuple):
         like = cls(jnp.zeros((count, rank), dtype), jnp.zeros((rank, k + 1) if k else rank, dtype))
 
         def careful(samples: Ensemble) -> _Mixture:
-            process = Process.of(samples, k)
+            process = Process.of(samples, k, graded=True)
             values, vectors, has_rank = process.eigenpairs(k)
-            ridge = _ridge(process, values, k)
-
-            def marginals() -> Array:
-                slopes = 1 / (values + ridge) if k is None else Circle.of(values, vectors, k).slopes
-                return process.marginals(matmul(vectors * slopes[None, :], vectors.T))
-
-            is_sound = has_rank & all_finite(process.matrix) & process.are_certain(marginals)
+            ridge, is_sound = _ridge(process, values, k), has_rank & all_finite(process.matrix)
             mixture = cls._of_eigenpairs(process, values, vectors, ridge, k, dtype)
             return mixture._replace(chances=jnp.where(is_sound, mixture.chances, 0))
 
         redo = functools.partial(in_float64, careful, samples, like, narrow=samples.has_dual)
         if samples.given or not samples.has_dual:
             return redo()
-        process = Process.of(samples, k)
+        process = Process.of(samples, k, graded=False)
         values, vectors, has_rank = process.eigenpairs(k)
         ridge = _ridge(process, values, k)
         # Each eigenvector errs by the largest eigenvalue's rounding over its own, and is drawn
         # with the chance `value / (value + ridge)`.
         error = process.eps * jnp.sum(values[-1] / (values + ridge))
-        doubtful = ~(error < _ERROR) | ~has_rank | process.excess.any()
+        doubtful = ~(error < _ERROR) | ~has_rank | process.too_long
         quick = functools.partial(cls._of_eigenpairs, process, values, vectors, ridge, k, dtype)
         return only_if(doubtful, redo, quick)
 

@@ -18,7 +18,7 @@ _ROOM = 32
 
 
 def log_volumes(
-    process: Process, subsets: Bool[Array, "m n"], k: int | None, floor: float
+    process: Process, subsets: Bool[Array, "m n"], k: int | None, floor: Array | float
 ) -> tuple[Float[Array, " m"], Bool[Array, " m"]]:
     """Each subset's `log det(q K q)`, and whether it has an eigenvalue under about `floor`.
 
@@ -30,14 +30,15 @@ def log_volumes(
         log_dets, singular = only_if(sizes > _ROOM, lambda: in_room(room), lambda: in_room(_ROOM))
     else:
         log_dets, singular = in_room(room)
-    logs, is_zero = process.log_qualities()
-    is_possible = (sizes <= room if k is None else sizes == k) & ~(subsets & is_zero[None]).any(1)
+    logs = process.log_qualities()
+    is_possible = sizes <= room if k is None else sizes == k
+    is_possible &= ~(subsets & jnp.isneginf(logs)[None]).any(1)
     volumes = log_dets + 2 * jnp.where(subsets, logs[None], 0).sum(1)
     return jnp.where(is_possible & ~singular, volumes, -jnp.inf), is_possible & singular
 
 
 def _of_first_members(
-    process: Process, subsets: Array, floor: float, room: int
+    process: Process, subsets: Array, floor: Array | float, room: int
 ) -> tuple[Array, Array]:
     def one(subset: Array) -> tuple[Array, Array]:
         is_member, rows = lax.top_k(subset.astype(jnp.float32), room)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.special import gammaln
 from scipy.stats import chisquare
@@ -31,10 +31,17 @@ processes = pytest.mark.parametrize(
 )
 
 
-def enumerated(kernel, k, chosen, scores):
-    matrix = reference.kernel_matrix(X, kernel)
-    matrix = matrix if chosen is None else reference.conditional(X, chosen, kernel)
+def enumerated(x, kernel, k, chosen, scores):
+    matrix = reference.kernel_matrix(x, kernel)
+    matrix = matrix if chosen is None else reference.conditional(x, chosen, kernel)
     return reference.log_probabilities(matrix, scores.astype(float), k)
+
+
+def with_copies(scores, lead):
+    """The samples and their scores. With a `lead`, three copies are that far ahead."""
+    if lead is None:
+        return X, scores
+    return X[[0, 0, 0, 1, 2, 4, 5]], scores + np.float32(lead) * (np.arange(7) < 3)
 
 
 def assert_fits(counts, expected):
@@ -48,29 +55,34 @@ def assert_fits(counts, expected):
 @processes
 @given(
     spread=st.sampled_from([0, 0.5, 5, 200]),
-    shift=st.sampled_from([0, 3, -500]),
+    shift=st.sampled_from([0, 3, 40, -500]),
     seed=st.integers(0, 9),
+    lead=st.sampled_from([None, 0, 15, 60]),
 )
-def test_likelihood_and_marginals(kernel, k, chosen, spread, shift, seed):
-    scores = spread * normal(7, seed=seed) + shift
+@example(spread=0.5, shift=0, seed=0, lead=60)
+def test_likelihood_and_marginals(kernel, k, chosen, spread, shift, seed, lead):
+    x, scores = with_copies(spread * normal(7, seed=seed) + shift, lead)
     options = {"kernel": kernel, "k": k, "given": chosen, "log_quality": scores}
-    expected, result = enumerated(kernel, k, chosen, scores), jm.dpp_log_prob(X, SUBSETS, **options)
+    expected, result = (
+        enumerated(x, kernel, k, chosen, scores),
+        jm.dpp_log_prob(x, SUBSETS, **options),
+    )
     possible = np.isfinite(expected)
     np.testing.assert_allclose(result[possible], expected[possible], rtol=1e-5, atol=5e-5)
     assert np.all(result[~possible] < expected[possible].max() - 25)
-    assert_close(jm.dpp_marginals(X, **options), np.exp(expected) @ SUBSETS, 0, atol=2e-5)
+    assert_close(jm.dpp_marginals(x, **options), np.exp(expected) @ SUBSETS, 0, atol=2e-5)
 
 
 @processes
-@pytest.mark.parametrize("spread", [0.3, 20])
-def test_draws_have_their_probabilities(kernel, k, chosen, spread):
-    scores = spread * normal(7, seed=1)
+@pytest.mark.parametrize(("spread", "lead"), [(0.3, None), (20, None), (0.3, 50)])
+def test_draws_have_their_probabilities(kernel, k, chosen, spread, lead):
+    x, scores = with_copies(spread * normal(7, seed=1), lead)
     options = {"kernel": kernel, "given": chosen, "log_quality": scores}
-    indices, valid = map(np.asarray, jm.sample_dpp(KEY, X, k, shape=DRAWS, **options))
+    indices, valid = map(np.asarray, jm.sample_dpp(KEY, x, k, shape=DRAWS, **options))
     assert indices.shape == (DRAWS, k or (4 if kernel == COSINE else 7))
     assert np.all(valid[:, :-1] >= valid[:, 1:])
     codes = np.where(valid, 1 << indices.clip(0), 0).sum(1)
-    expected = DRAWS * np.exp(enumerated(kernel, k, chosen, scores))
+    expected = DRAWS * np.exp(enumerated(x, kernel, k, chosen, scores))
     assert_fits(np.bincount(codes, minlength=len(SUBSETS)), expected)
 
 
@@ -79,21 +91,16 @@ def test_draws_have_their_probabilities(kernel, k, chosen, spread):
     [
         (X[:, :2] @ normal(2, 4), 0),
         (np.where(X > 1, np.nan, X), 0),
-        (X[[0, 0, 1, 2, 3, 4, 5]], [90, 80, 0, 0, 0, 0, 0]),
+        (X[:, :2] @ normal(2, 4), [90, 80, 70, 0, 0, 0, 0]),
+        (X, [90, np.nan, 0, 0, 0, 0, 0]),
     ],
-    ids=["past the rank", "nan", "copies far above the rest"],
+    ids=["past the rank", "nan", "past the rank, far ahead", "a score of nan"],
 )
 def test_no_pick_is_valid(x, scores):
     options = {"kernel": COSINE, "log_quality": np.zeros(7, np.float32) + np.float32(scores)}
     assert np.all(jm.sample_dpp(KEY, x, 3, shape=DRAWS, **options)[0] == -1)
     assert not np.isfinite(jm.dpp_log_prob(x, SUBSETS, k=3, **options)).any()
     assert not np.any(jm.dpp_marginals(x, k=3, **options) > 0)
-
-
-def test_copies_at_the_level_do_not_pass_for_a_low_rank():
-    scores = np.float32([50, 50, 50, 0, 0, 0, 0])
-    marginals = jm.dpp_marginals(X[[0, 0, 0, 1, 2, 3, 4]], k=3, kernel=COSINE, log_quality=scores)
-    assert np.isnan(marginals).all()
 
 
 def test_sizes_that_shapes_decide():

@@ -1,8 +1,10 @@
 """A slab of rows at a time, which stays in cache from its scaling to its matmul."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -35,6 +37,14 @@ def gradients(
 
 def map_rows(fn: Callable[..., Any], x: Array, *per_row: Any) -> Any:
     return over_slabs(lambda _, *slabs: (None, fn(*slabs)), _height(x), x, *per_row)[1]
+
+
+def gram_of(fn: Callable[..., Array], x: Array, *per_row: Any) -> Array:
+    def if_fresh(fresh: Array, *slabs: Any) -> Array:
+        return jnp.where(fresh[:, None], fn(*slabs), 0)
+
+    one_slab = jax.checkpoint(functools.partial(reference.gram_of, if_fresh), prevent_cse=False)
+    return over_slabs(lambda *slabs: (one_slab(*slabs), None), _height(x), x, *per_row)[0]
 
 
 def _height(x: Array) -> int:

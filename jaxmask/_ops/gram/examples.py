@@ -42,5 +42,12 @@ EXAMPLES = [
         _cosines,
         _rows,
         differentiable=False,
-    )
+    ),
+    Example(
+        rule.gram_of,
+        "of directions",
+        functools.partial(rule.gram_of, lambda x, scales: unit_rows(x) * scales[:, None]),
+        _of_directions,
+        _rows,
+    ),
 ]

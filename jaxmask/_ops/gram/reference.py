@@ -40,6 +40,12 @@ def map_rows(fn: Callable[..., T], x: Float[Array, "n d"], *per_row: Any) -> T:
     return fn(x, *per_row)
 
 
+def gram_of(fn: Callable[..., Array], x: Float[Array, "n d"], *per_row: Any) -> Array:
+    """The Gram matrix of the rows that `map_rows` gives."""
+    rows = fn(x, *per_row)
+    return matmul(rows.T, rows)
+
+
 def _times(x: Array, factors: Normalisers) -> Array:
     for factor in factors:
         x = x * factor

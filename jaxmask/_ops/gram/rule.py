@@ -23,6 +23,11 @@ map_rows = Operation(
     reference.map_rows,
     cpu=Implementation(cpu.map_rows, "cpu", lambda fn, x, *_: cpu.suits(x)),
 )
+gram_of = Operation(
+    "gram_of",
+    reference.gram_of,
+    cpu=Implementation(cpu.gram_of, "cpu", lambda fn, x, *_: cpu.suits(x)),
+)
 
 
 def gram(

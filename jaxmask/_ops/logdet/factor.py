@@ -49,7 +49,7 @@ class Factored(NamedTuple):
 
 
 def factor_or_doubt(
-    matrix: Float[Array, "n n"], floor: float = TRUSTED_EIGENVALUE, *, is_rare: bool = False
+    matrix: Float[Array, "n n"], floor: Array | float = TRUSTED_EIGENVALUE, *, is_rare: bool = False
 ) -> tuple[Factored, Array]:
     """Factor a matrix with no eigenvalue under about `floor`, or give zeros and say so.
 
@@ -88,7 +88,7 @@ def refactor_if(
 
 
 def _by_cholesky(
-    matrix: Array, floor: float, invert: Callable[..., tuple[Array, Array]] = INVERT
+    matrix: Array, floor: Array | float, invert: Callable[..., tuple[Array, Array]] = INVERT
 ) -> tuple[Factored, Array]:
     """The factors, and whether they failed or the smallest eigenvalue is about `floor` or less."""
     chex.assert_shape(matrix, (len(matrix), len(matrix)))
