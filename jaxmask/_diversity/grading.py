@@ -100,7 +100,9 @@ class Grading(NamedTuple):
         )
         end = lax.while_loop(goes_on, step, vary_alike(start, (logs, squares))[0]).found
         excess = jnp.maximum(end.excess - end.level - ceiling, 0)
-        is_cut = (lengths(squares) > end.level + ceiling) & (end.turns <= (excess > 0).sum())
+        is_cut = (lengths(squares) > end.level + ceiling) & (
+            end.turns <= (excess > 0).sum(dtype=jnp.int32)
+        )
         return end._replace(excess=excess, turns=jnp.where(is_cut, end.turns, _ALL))
 
     def span(self, among_pivots: Array, with_others: Array) -> Span:

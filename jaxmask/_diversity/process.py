@@ -126,14 +126,18 @@ class Process(NamedTuple):
     def features_times(self, right: Float[Array, "d m"], dtype: np.dtype) -> Float[Array, "n m"]:
         """In the dual, `A @ right`, where `matrix` is `A.T @ A`."""
         right = right if self.projector is None else matmul(self.projector, right)
-        return self._over_features(lambda rows: matmul(rows, right).astype(dtype))
+        return self._over_features(
+            lambda rows, scales: (matmul(rows, right) * scales[:, None]).astype(dtype)
+        )
 
     def marginals(self, slope: Float[Array, "r r"]) -> Float[Array, " n"]:
         """Each sample's probability, from the gradient of the log normaliser in `matrix`."""
         if not self.samples.has_dual:
             return jnp.sum(self.matrix * slope, 1)
         slope = self._projected(slope)
-        return self._over_features(lambda rows: jnp.sum(matmul(rows, slope) * rows, 1))
+        return self._over_features(
+            lambda rows, scales: jnp.sum(matmul(rows, slope) * rows, 1) * scales * scales
+        )
 
     def _level_of_samples(self, k: int | None) -> Array:
         """As if they were orthogonal."""
@@ -185,17 +189,15 @@ class Process(NamedTuple):
             )
         )
 
-    def _over_features(self, fn: Callable[[Array], Array]) -> Array:
-        """In the dual, `fn` of the rows of `A`, before their projection."""
+    def _over_features(self, fn: Callable[[Array, Array], Array]) -> Array:
+        """In the dual, `fn(rows, scales)`, whose product is `A` before its projection."""
 
         def graded(grading: Grading) -> Array:
-            features, *per_row = self._graded_features(grading)
-            return map_rows(lambda *slab: fn(features(*slab)), *per_row)
+            features, x, *rest = self._graded_features(grading)
+            ones = jnp.ones_like(self.squares)
+            return map_rows(lambda x, one, *rest: fn(features(x, *rest), one), x, ones, *rest)
 
-        def scaled(rows: Array, scales: Array) -> Array:
-            return fn(rows * scales[:, None])
-
-        return self._if_graded(graded, lambda: _over_rows(self.samples, scaled, self.scales))
+        return self._if_graded(graded, lambda: _over_rows(self.samples, fn, self.scales))
 
     def _graded_features(self, grading: Grading) -> tuple[Any, ...]:
         """A function that gives some rows of `A`, and its arguments for all of them."""
