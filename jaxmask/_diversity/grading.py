@@ -36,6 +36,18 @@ class Space(NamedTuple):
     rank: Array | int
 
 
+class _Search(NamedTuple):
+    """The pivots so far with their log lengths, and the square that they leave of each sample."""
+
+    made: Int[Array, ""]
+    level: Array
+    pivots: Int[Array, " r"]
+    lengths: Float[Array, " r"]
+    directions: Float[Array, "r m"]
+    left: Float[Array, " n"]
+    turns: Int[Array, " n"]
+
+
 class Grading(NamedTuple):
     """The directions to shorten. It is a constant to the gradient.
 
@@ -77,33 +89,33 @@ class Grading(NamedTuple):
             return has_room & (lengths(state.left).max() > least)
 
         def step(state: _Search) -> _Search:
-            made, directions, left, (level, pivots, longest, turns) = state
-            each = lengths(left)
+            made, each = state.made, lengths(state.left)
             pivot = each.argmax().astype(jnp.int32)
             vector = space.vectors(pivot[None])[0]
-            vector -= matmul(space.along(directions, pivot, vector), directions)
-            direction = vector * lax.rsqrt(left[pivot])
-            left -= jnp.square(space.of_all(direction))
+            vector -= matmul(space.along(state.directions, pivot, vector), state.directions)
+            direction = vector * lax.rsqrt(state.left[pivot])
+            left = state.left.at[pivot].set(0) - jnp.square(space.of_all(direction))
             is_spent = (left <= noise) | (made + 1 == space.rank)
-            is_spent |= lax.iota(jnp.int32, len(left)) == pivot
-            if is_fixed:  # the last eigenvalue lies between this square and the sum of them all
-                level = each[pivot] + jnp.log(jnp.exp(2 * (each - each[pivot])).sum()) / 4
-            turns = jnp.where(is_spent, jnp.minimum(turns, made + 1), turns)
-            found = cls(level, pivots.at[made].set(pivot), longest.at[made].set(each[pivot]), turns)
-            directions = directions.at[made].set(direction)
-            return _Search(made + 1, directions, jnp.where(is_spent, 0, left), found)
+            # The last eigenvalue lies between the last pivot's square and the sum of all of them.
+            level = each[pivot] + jnp.log(jnp.exp(2 * (each - each[pivot])).sum()) / 4
+            return _Search(
+                made + 1,
+                level if is_fixed else state.level,
+                state.pivots.at[made].set(pivot),
+                state.lengths.at[made].set(each[pivot]),
+                state.directions.at[made].set(direction),
+                jnp.where(is_spent, 0, left),
+                jnp.where(is_spent, jnp.minimum(state.turns, made + 1), state.turns),
+            )
 
-        flat = cls.flat(jnp.zeros((), logs.dtype), count, len(logs))
-        directions = jnp.zeros_like(space.vectors(flat.pivots))
-        start = _Search(
-            jnp.int32(0), directions, squares, flat._replace(excess=flat.excess - jnp.inf)
-        )
-        end = lax.while_loop(goes_on, step, vary_alike(start, (logs, squares))[0]).found
-        excess = jnp.maximum(end.excess - end.level - ceiling, 0)
-        is_cut = (lengths(squares) > end.level + ceiling) & (
-            end.turns <= (excess > 0).sum(dtype=jnp.int32)
-        )
-        return end._replace(excess=excess, turns=jnp.where(is_cut, end.turns, _ALL))
+        level, pivots, zeros, turns = cls.flat(jnp.zeros((), logs.dtype), count, len(logs))
+        directions = jnp.zeros_like(space.vectors(pivots))
+        start = _Search(jnp.int32(0), level, pivots, zeros - jnp.inf, directions, squares, turns)
+        end = lax.while_loop(goes_on, step, vary_alike(start, (logs, squares))[0])
+        top = end.level + ceiling
+        is_cut = (lengths(squares) > top) & (end.turns <= (end.lengths > top).sum(dtype=jnp.int32))
+        excess = jnp.maximum(end.lengths - top, 0)
+        return cls(end.level, end.pivots, excess, jnp.where(is_cut, end.turns, _ALL))
 
     def span(self, among_pivots: Array, with_others: Array) -> Span:
         return Span.of(among_pivots, with_others, self.excess > 0)
@@ -127,12 +139,3 @@ class Grading(NamedTuple):
     def features(self, span: Span, rows: Float[Array, "m d"], logs: Array, turns: Array) -> Array:
         coordinates, (along, outside) = matmul(rows, span.products.T), self.scales(logs, turns)
         return outside * rows + matmul(coordinates * (along - outside), span.products)
-
-
-class _Search(NamedTuple):
-    """Meanwhile, `found.excess` has the pivots' whole log lengths."""
-
-    made: Int[Array, ""]
-    directions: Float[Array, "r m"]
-    left: Float[Array, " n"]
-    found: Grading

@@ -77,9 +77,9 @@ class Process(NamedTuple):
         return (self.lengths > self.ceiling).any()
 
     @property
-    def lowered(self) -> Array | int:
+    def lowered(self) -> Array:
         """What `grading` has taken off the log of the normaliser."""
-        return 0 if self.grading is None else 2 * self.grading.excess.sum()
+        return jnp.zeros_like(self.level) if self.grading is None else 2 * self.grading.excess.sum()
 
     @property
     def noise(self) -> float:

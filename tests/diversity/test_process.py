@@ -9,7 +9,7 @@ import optax
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from scipy.special import gammaln
+from scipy.special import gammaln, softmax
 from scipy.stats import chisquare
 
 import jaxmask as jm
@@ -160,6 +160,17 @@ def test_large_sets_and_draws_that_outgrow_their_room(size):
     assert abs(sizes.mean() - size) < 2
     expected = sizes * np.log(size / 100) + (100 - sizes) * np.log(1 - size / 100)
     assert_close(jm.dpp_log_prob(x, subsets, **options), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [None, 5])
+def test_one_of_many_copies_far_ahead_is_as_good_as_given(k):
+    x, scores = normal(5001, 16), normal(5001, seed=1) - 3
+    x[:200], scores[:200] = x[0], scores[:200] + 60
+    marginals = jm.dpp_marginals(x, k=k, kernel=COSINE, log_quality=scores)
+    options = {"kernel": COSINE, "log_quality": scores[200:], "given": x[:1]}
+    rest = jm.dpp_marginals(x[200:], k=k and k - 1, **options)
+    assert_close(marginals, np.append(softmax(2 * scores[:200].astype(float)), rest), 0, atol=1e-6)
 
 
 @pytest.mark.slow

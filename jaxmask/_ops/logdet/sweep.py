@@ -1,5 +1,7 @@
 """Many tiny matrices at once, so that a vector register holds one entry of several."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -28,4 +30,4 @@ def invert(matrices: Float[Array, "matrices n n"]) -> tuple[Array, Array]:
     swept = jnp.moveaxis(matrices, 0, -1)
     start = ready_for(0, swept, swept[0])
     swept, _, pivots = lax.fori_loop(np.int32(0), np.int32(size), sweep, start)
-    return sum(jnp.log(pivots)), -jnp.moveaxis(swept, -1, 0)
+    return functools.reduce(jnp.add, jnp.log(pivots)), -jnp.moveaxis(swept, -1, 0)
