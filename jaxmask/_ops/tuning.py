@@ -16,14 +16,13 @@ class ProductCosts(NamedTuple):
 
     Attributes:
         bucket_price: The share of the work that one more bucket of lines must save.
-        orders_last: Results are put in order by one gather at the end, and not at each step.
+        transposes_alone: The route by lines keeps its transposes from fusing with other work.
         runs: The route by lines, for a traced pattern.
     """
 
     step_bytes: int
-    min_steps: int
     bucket_price: float
-    orders_last: bool
+    transposes_alone: bool
     matrix: RouteCost
     tile: RouteCost
     line: RouteCost
@@ -111,16 +110,15 @@ class CPU:
     CANDIDATES = 2048
     PICKS_PER_ROUND = 16
     # Fitted to the times of all three routes over batches, block sizes and densities. Steps stay in
-    # cache. XLA inlines a loop of one step, and then fuses a transpose into every gather.
+    # cache.
     PRODUCT = ProductCosts(
         step_bytes=2**22,
-        min_steps=2,
         bucket_price=0.03,
-        orders_last=False,
+        transposes_alone=True,
         matrix=RouteCost(50, 0, 0),
         tile=RouteCost(16, 80, 5e5),
         line=RouteCost(110, 32, 4e6),
-        runs=RouteCost(110, 80, 6e6),
+        runs=RouteCost(110, 48, 6e6),
     )
 
 
@@ -147,9 +145,8 @@ class Accelerator:
     # compiles it for an H100, in bfloat16, priced at 3 µs, 3 TB/s and 800 TFLOP/s.
     PRODUCT = ProductCosts(
         step_bytes=2**28,
-        min_steps=1,
         bucket_price=0.05,
-        orders_last=True,
+        transposes_alone=False,
         matrix=RouteCost(340, 0, 3.7e9),
         tile=RouteCost(370, 1430, 3.3e9),
         line=RouteCost(680, 510, 1.6e10),

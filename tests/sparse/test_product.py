@@ -293,16 +293,16 @@ def test_no_scatter_repeats_an_index_that_it_promises_is_unique(monkeypatch):
 
     def spy(array, indices, updates, **params):
         if params["unique_indices"]:
-            seen.append(np.ravel(indices))
+            seen.append(np.reshape(indices, (-1, indices.shape[-1])))
         return scatter(array, indices, updates, **params)
 
-    w = random_matrix(jm.BlockPattern.from_block_mask(np.tri(27, dtype=bool), 1))
-    plan = Plan(layout(w.pattern), False, None, CPU.PRODUCT)
+    w = random_dynamic(jm.BlockPattern.banded(13, 1))
+    plan = Plan(w._layout()[0], False, None, CPU.PRODUCT._replace(step_bytes=60))
     monkeypatch.setattr(jax.lax.scatter_p, "impl", spy)
     with jax.disable_jit():
-        jax.grad(lambda blocks: by_line.multiply(jnp.ones((2, 27)), blocks, plan).sum())(w.blocks)
-    assert any((each < 0).sum() > 1 for each in seen)
-    assert all(len(set(each.tolist())) == len(each) for each in seen)
+        jax.grad(lambda blocks: by_line.multiply(jnp.ones((2, 13)), blocks, plan).sum())(w._stacks)
+    assert any(0 < (each >= 0).sum() < len(each) - 1 for each in seen)
+    assert all(len(np.unique(each, axis=0)) == len(each) for each in seen)
 
 
 def test_the_dense_route_never_holds_the_matrix_beside_its_gradient():

@@ -22,8 +22,19 @@ Step = Callable[[Lines, Any], tuple[Array, ...]]
 
 def multiply(x: Array, blocks: Blocks, plan: Plan) -> Array:
     down, across = plan.tiling.down, plan.tiling.across
-    inputs = down.spread(x.T).reshape(down.count, down.tile, x.shape[0])
-    return across.collect(lax.collapse(_product(plan, inputs, plan.tiles(blocks)), 0, 2)).T
+    transposed = _transposed_alone if plan.costs.transposes_alone else jnp.transpose
+    inputs = down.spread(transposed(x)).reshape(down.count, down.tile, x.shape[0])
+    outputs = _product(plan, inputs, plan.tiles(blocks))
+    return transposed(across.collect(lax.collapse(outputs, 0, 2)))
+
+
+def _transposed_alone(x: Array) -> Array:
+    """`x.T`, in a pass of its own. A CPU vectorises nothing that is fused with a transpose.
+
+    A scatter is not fused, even one that writes nothing. An optimization barrier is, in JAX 0.10.
+    """
+    nowhere = (np.array([-1, -2]),) * 2
+    return _set(_set(x, nowhere, 0).T, nowhere, 0)
 
 
 def _forward(plan: Plan, x: Array, tiles: Array) -> Array:
@@ -58,26 +69,24 @@ def _sweep(step: Step, plan: Plan, tiling: Tiling, gathered: Array, *tiles: Arra
     """Run `step` over every row of `tiling`, a group of rows at a time, and place its results."""
     _, width, batch = gathered.shape
     bytes_per_tile = width * (tiling.down.tile + planned_batch(batch)) * gathered.dtype.itemsize
-    in_runs = isinstance(tiling, TracedTiling)
-    schedule = (runs if in_runs else buckets)(tiling, bytes_per_tile, plan.costs)
-    if plan.costs.orders_last and not in_runs and schedule:
-        return _in_order(step, schedule, tiling)
+    if not isinstance(tiling, TracedTiling):
+        return _in_order(step, buckets(tiling, bytes_per_tile, plan.costs), tiling)
 
     def place(results: list[Array], rows: Lines) -> tuple[list[Array], None]:
         products, *gradients = step(rows, results[0].dtype)
-        sums = (_add if in_runs else _put)(results[0], rows.lines, products)
+        sums = _add(results[0], rows.lines, products)
         return [sums, *map(_put, results[1:], [rows.tiles], gradients)], None
 
-    dtype = plan.accumulator(gathered) if in_runs else gathered.dtype
-    sums = jnp.zeros_like(gathered, dtype, (tiling.down.count, tiling.down.tile, batch))
+    shape = tiling.down.count, tiling.down.tile, batch
+    sums = jnp.zeros_like(gathered, plan.accumulator(gathered), shape)
     results = [sums, *map(jnp.zeros_like, tiles)]
-    for bucket in schedule:
-        results, _ = lax.scan(place, results, bucket)
+    for of_one_length in runs(tiling, bytes_per_tile, plan.costs):
+        results, _ = lax.scan(place, results, of_one_length)
     return [each.astype(gathered.dtype) for each in results]
 
 
 def _in_order(step: Step, schedule: list[Lines], tiling: Tiling) -> list[Array]:
-    """A few large steps: one gather orders their results, where each would need a scatter."""
+    """Each row comes once, so one gather orders the results, and no bucket waits for another."""
     results = [lax.map(lambda rows: step(rows, None), bucket) for bucket in schedule]
 
     def ordered(field: int, count: int) -> Array:
@@ -100,5 +109,9 @@ def _add(array: Array, index: Any, values: Array) -> Array:
 def _put(array: Array, index: Any, values: Array) -> Array:
     # Each piece of padding gets an index of its own, to keep the promise that none repeats.
     spare = -1 - lax.iota(index.dtype, index.size).reshape(index.shape)
-    at = array.at[jnp.where(index < 0, spare, index)]
+    return _set(array, jnp.where(index < 0, spare, index), values)
+
+
+def _set(array: Array, index: Any, values: Any) -> Array:
+    at = array.at[index]
     return at.set(values, mode="drop", wrap_negative_indices=False, unique_indices=True)

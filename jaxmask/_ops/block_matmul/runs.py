@@ -24,7 +24,7 @@ def runs(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[Lin
     left = jnp.bincount(tiling.rows, length=tiling.down.count)
     first = jnp.cumsum(left) - left
     result = []
-    for length, count, steps in _quotas(tiling, machine.step_bytes // bytes_per_tile, machine):
+    for length, count, steps in _quotas(tiling, machine.step_bytes // bytes_per_tile):
         run = jnp.arange(steps * -(-count // steps)).reshape(steps, -1)
         ends = jnp.minimum(jnp.cumsum(left // length), count)
         taken = jnp.diff(ends, prepend=0)
@@ -38,12 +38,12 @@ def runs(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[Lin
     return result
 
 
-def _quotas(tiling: Tiling, per_step: int, machine: ProductCosts) -> list[tuple[int, int, int]]:
+def _quotas(tiling: Tiling, per_step: int) -> list[tuple[int, int, int]]:
     """Each length of run, how many runs have it, and in how many steps they are multiplied."""
     tiles, rows, quotas = len(tiling.rows), tiling.down.count, []
     for length in LENGTHS:
         count = max(0, -(-(tiles - rows * (length - 1)) // length))
-        steps = max(machine.min_steps, -(-count // max(1, per_step // length)))
+        steps = max(1, -(-count // max(1, per_step // length)))
         if length > 1:
             count -= count % steps
         if count and (length == 1 or 4 * count >= rows):

@@ -77,7 +77,7 @@ def buckets(tiling: Tiling, bytes_per_tile: int, machine: ProductCosts) -> list[
             continue
         longest = int(lengths[queue[done]])
         most = max(1, machine.step_bytes // (longest * bytes_per_tile))
-        steps = max(machine.min_steps, -(-(end - done) // most))
+        steps = -(-(end - done) // most)
         group = -(-(end - done) // steps)
         # Spare places in the last step go to the next bucket's rows.
         members = queue[done : done + steps * group]

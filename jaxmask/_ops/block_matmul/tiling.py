@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmask._core.dispatch import by_platform
+
 Blocks = tuple[Array, ...]
 Index = np.ndarray | Array
 
@@ -140,10 +142,24 @@ class Tiling:
 
     def assemble(self, tiles: Array) -> Array:
         """The dense matrix of the whole grid."""
-        grid = self.down.count, self.across.count
-        index = inverse(self.rows * grid[1] + self.cols, grid[0] * grid[1])
-        pieces = rearrange(tiles, index).reshape(*grid, *tiles.shape[1:])
-        return pieces.swapaxes(1, 2).reshape(len(self.down.source), len(self.across.source))
+        grid, (height, width) = (self.down.count, self.across.count), tiles.shape[1:]
+        shape = len(self.down.source), len(self.across.source)
+
+        def gathered() -> Array:
+            index = inverse(self.rows * grid[1] + self.cols, grid[0] * grid[1])
+            pieces = rearrange(tiles, index).reshape(*grid, height, width)
+            return pieces.swapaxes(1, 2).reshape(shape)
+
+        def scattered() -> Array:
+            zeros = jnp.zeros_like(tiles, shape=(grid[0], height, grid[1], width))
+            at = zeros.at[self.rows, :, self.cols]
+            # Traced places repeat in a faulty matrix.
+            is_static = isinstance(self.rows, np.ndarray)
+            pieces = at.set(tiles, unique_indices=True) if is_static else at.add(tiles)
+            return pieces.reshape(shape)
+
+        # A CPU does not vectorise the gather once the swap is fused into it.
+        return by_platform({"cpu": scattered} if len(self.rows) > 1 else {}, gathered)
 
     def extract(self, dense: Array) -> Array:
         """The reverse of `assemble`."""
