@@ -141,8 +141,8 @@ class SparseMatrix(abc.ABC):
     @overload
     def __sub__(self, other: ArrayLike) -> Array: ...
     def __sub__(self, other: Any) -> Any:
-        # The negative of an unsigned or boolean array would not do.
-        return self + -other if is_sparse(other) else -(-self + other)
+        # The negative of an unsigned or boolean array would not do, nor would zeros with a sign.
+        return self + -other if is_sparse(other) else 0 - (-self + other)
 
     def __rsub__(self, other: ArrayLike) -> Array:
         return -self + other

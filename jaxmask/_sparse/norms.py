@@ -6,12 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_float
 from jaxmask._core.derivatives import custom_vjp
 from jaxmask._core.entry import jitted
-from jaxmask._core.precision import nan_unless
+from jaxmask._core.precision import nan_unless, power_of_two_below, safe_sqrt
 from jaxmask._ops.block_matmul.tiling import pad
 from jaxmask._sparse.base import SparseMatrix, as_operand, each_layer, is_sparse
 from jaxmask._sparse.dynamic import DynamicBlockSparse
@@ -70,12 +71,18 @@ def frobenius(blocks: Array, axes: tuple[int, ...] = (-2, -1)) -> Array:
 
 
 def _forward(axes: tuple[int, ...], blocks: Array) -> tuple[Array, tuple[Array, Array]]:
-    """Each block is scaled first, so that no square overflows or vanishes."""
-    largest = lax.stop_gradient(jnp.abs(blocks).max(axes, keepdims=True))
-    # The reciprocal of anything larger would be flushed to zero.
-    scale = jnp.where(largest > 0, jnp.minimum(largest, 1 / jnp.finfo(blocks.dtype).tiny), 1)
-    squares = jnp.square(blocks / scale).sum(axes, keepdims=True)
-    norms = jnp.where(squares == 0, 0, scale * jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    """Where a square may have overflowed or vanished, the blocks are scaled and summed again."""
+
+    def squares(scale: Array | float) -> Array:
+        return jnp.square(blocks / scale).sum(axes, keepdims=True)
+
+    def rescaled() -> Array:
+        scale = power_of_two_below(jnp.abs(blocks).max(axes, keepdims=True))
+        return scale * safe_sqrt(squares(scale))
+
+    plain, info = squares(1.0), jnp.finfo(blocks.dtype)
+    is_held = (plain > info.tiny / info.eps**2) & (plain <= info.max)
+    norms = only_if(~is_held, rescaled, lambda: safe_sqrt(plain))
     return norms, (blocks, norms)
 
 

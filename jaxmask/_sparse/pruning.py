@@ -224,6 +224,8 @@ def _as_scores(name: str, scores: Any, w: Any, grid: Grid) -> np.ndarray:
             f"`scores` must hold an array of shape {wanted} for `{name}`, one per block, got "
             f"{getattr(scores, 'shape', scores)}. `block_norms` makes them from a score per entry."
         )
+    if jnp.iscomplexobj(scores):
+        raise TypeError(f"`scores` must be real for `{name}`. Pass their modulus.")
     return concrete("scores", scores).astype(np.float64).reshape(-1, wanted[-2] * wanted[-1])
 
 

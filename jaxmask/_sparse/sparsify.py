@@ -48,20 +48,6 @@ def sparsify(fn: Callable[P, R], *, implementation: Implementation | None = None
     check_implementation(implementation)
     traced: Callable[..., Any] = fn
 
-    def run(jaxpr: Any, args: Values) -> Values:
-        return interpret(jaxpr, args, View | PatchedTable, apply)
-
-    def apply(equation: Equation, operands: Values) -> Values:
-        if equation.name in _CONTROL_FLOW:
-            return _CONTROL_FLOW[equation.name](run, operands, **equation.params)
-        if any(isinstance(each, View) for each in operands):
-            result = views.apply(equation, list(map(patched.as_array, operands)), implementation)
-        else:
-            result = patched.apply(equation, operands)
-        if result is NotImplemented:
-            return equation.run(*map(patched.as_array, operands))
-        return [_typed(result, *equation.types)]
-
     @functools.wraps(fn, updated=())
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         nodes, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_structured)
@@ -79,13 +65,39 @@ def sparsify(fn: Callable[P, R], *, implementation: Implementation | None = None
             return arrays
 
         jaxpr = jax.make_jaxpr(on_dense)({at: _stand_in(each) for at, each in given.items()})
-        result, changed = rebuilds[0](map(_leave, run(jaxpr, list(given.values()))))
+        results = _run(implementation, jaxpr, list(given.values()))
+        result, changed = rebuilds[0](map(_leave, results))
         variables = _variables((args, kwargs))
         for at, value in changed.items():
             variables[at].set_value(value)
         return result
 
     return call
+
+
+def _run(implementation: Implementation | None, jaxpr: Any, args: Values) -> Values:
+    return interpret(jaxpr, args, View | PatchedTable, functools.partial(_apply, implementation))
+
+
+def _apply(implementation: Implementation | None, equation: Equation, operands: Values) -> Values:
+    name, params = equation.name, equation.params
+    if name in ("jit", "closed_call"):
+        return _run(implementation, params.get("jaxpr") or params["call_jaxpr"], operands)
+    if name in _CONTROL_FLOW:
+        return _staged(implementation, name, tuple(params.items()), operands)
+    if any(isinstance(each, View) for each in operands):
+        result = views.apply(equation, list(map(patched.as_array, operands)), implementation)
+    else:
+        result = patched.apply(equation, operands)
+    if result is NotImplemented:
+        return equation.run(*map(patched.as_array, operands))
+    return [_typed(result, *equation.types)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _staged(implementation: Any, name: str, params: Any, operands: Values) -> Values:
+    """Each replay makes new functions, which an eager call would compile again without this."""
+    return _CONTROL_FLOW[name](functools.partial(_run, implementation), operands, **dict(params))
 
 
 def _is_structured(node: Any) -> bool:
@@ -128,10 +140,6 @@ def _typed(result: Any, wanted: Any) -> Any:
     if is_array(result) and wanted.sharding.mesh.explicit_axes:
         return jax.sharding.reshard(result, wanted.sharding)
     return result
-
-
-def _call(run: Run, operands: Values, *, jaxpr: Any = None, call_jaxpr: Any = None, **_: Any):
-    return run(jaxpr or call_jaxpr, operands)
 
 
 def _checkpoint(run: Run, operands: Values, *, jaxpr: Any, prevent_cse: Any, policy: Any, **_: Any):
@@ -178,8 +186,6 @@ def _split(operands: Values, first: int, second: int) -> tuple[Values, Values, V
 
 
 _CONTROL_FLOW: dict[str, Callable[..., Values]] = {
-    "jit": _call,
-    "closed_call": _call,
     "remat2": _checkpoint,
     "cond": _cond,
     "while": _while,

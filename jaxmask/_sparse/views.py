@@ -93,7 +93,8 @@ def apply(equation: Equation, operands: list[Any], implementation: Any) -> Any:
         return _dot(*operands, implementation=implementation, **params)
     if name == "mul" or (name == "div" and not isinstance(operands[1], View)):
         other = operands[1] if operands[0] is view else operands[0]
-        return _scale(view, other, jnp.multiply if name == "mul" else jnp.divide)
+        by = jnp.multiply if name == "mul" else jnp.divide
+        return _scale(name, view, other, by, equation.types[0].shape)
     if name in ("squeeze", "broadcast_in_dim") or (name == "reshape" and not params["dimensions"]):
         return _reshape(name, view, equation.types[0].shape)
     if name in _RULES:
@@ -107,17 +108,19 @@ def _cast(view: View, *, new_dtype: Any, **_: Any) -> View:
     return replace(view, matrix=view.matrix.astype(new_dtype))
 
 
-def _scale(view: View, other: Any, by: Callable[[Any, Any], Array]) -> View:
+def _scale(
+    operation: str, view: View, other: Any, by: Callable[[Any, Any], Array], shape: Axes
+) -> View:
     """A product or quotient entry by entry, which leaves the blocks that are not stored at zero."""
-    w = view.matrix
-    if isinstance(other, View):
-        if other is not view:
-            refuse("mul", other)
+    rank, is_square = len(view.layers), other is view
+    if shape[rank:] != view.shape[rank:] or (isinstance(other, View) and not is_square):
+        refuse(operation, view)
+    w = view.with_layers(lambda leaf, own: jnp.broadcast_to(leaf, shape[:rank] + own)).matrix
+    if is_square:
         factors = w._stacks
     elif np.ndim(other):
-        rank = len(view.layers)
         back = *range(rank), *(rank + np.argsort(view.order))
-        dense = jnp.broadcast_to(other, view.shape).transpose(back).reshape(w.shape)
+        dense = jnp.broadcast_to(other, shape).transpose(back).reshape(w.shape)
         factors = on_any_mesh(each_layer(move_matrix, w.ndim))(dense, target_of(w))._stacks
     else:
         factors = [other] * len(w._stacks)

@@ -21,6 +21,7 @@ def test_scalars_and_arrays(make):
     assert_close(list(map(dense, scaled)), [2 * matrix] * 5, 0)
     sums = identity + w, jnp.eye(6) + w, w + identity, identity - w, w - identity
     assert_close(sums, (identity + matrix,) * 3 + (identity - matrix, matrix - identity))
+    assert not np.signbit(w - identity)[matrix == identity].any()
     assert (2 * w.astype(jnp.bfloat16)).dtype == jnp.bfloat16
 
 

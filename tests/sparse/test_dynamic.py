@@ -187,6 +187,13 @@ def test_block_norms(scale):
     )
 
 
+@pytest.mark.parametrize("scale", [1.0, 2.0**80])
+def test_whole_numbers_of_equal_norm_tie_exactly(scale):
+    pairs = scale * np.array([[6, 7, 2, 9], [1, 13, 7, 11], [5, 14, 10, 11]])
+    first, second = jm.block_norms(pairs, (1, 2)).T
+    np.testing.assert_array_equal(first, second)
+
+
 def test_block_norms_of_sparse_matrices():
     assert_close(jm.block_norms(LAYERS, None), norms(dense(LAYERS), 2))
     assert_close(jm.block_norms(D, 4), norms(dense(D), 4))

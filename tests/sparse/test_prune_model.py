@@ -120,6 +120,7 @@ def test_twelve_matrices_and_their_moments_take_three_compilations():
         ({"which": "a"}, TypeError, "must be bools"),
         ({"stacked": True}, ValueError, "layers, inputs, outputs"),
         ({"scores": PARAMS}, ValueError, r"shape \(4, 4\) for `params\['a'\]`"),
+        ({"scores": {"a": np.ones((4, 4), complex)}}, TypeError, "must be real"),
         ({"multiple_of": 20}, ValueError, "at least 20"),
         ({"multiple_of": 2, "block_shape": 3}, ValueError, "divides the matrix"),
     ],

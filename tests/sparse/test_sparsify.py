@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
-from tests.helpers import assert_close, temporary_bytes
+from tests.helpers import assert_close, compilations, temporary_bytes
 from tests.sparse.reference import KEY, dense, random_dynamic, random_matrix, stack, with_indices
 
 rng = np.random.default_rng(0)
@@ -51,6 +51,7 @@ OF_A_MATRIX = {
     "heads": lambda w, x: jnp.einsum("bi,ihd->hbd", x, w.reshape(6, 4, 2)),
     "from heads": lambda w, x: jnp.einsum("bdh,ohd->bo", x.reshape(3, 3, 2), w.T.reshape(8, 2, 3)),
     "scaled": lambda w, x: x @ (-(2 * w * jnp.arange(8.0)) / x[0, :, None])[None],
+    "a scale each": lambda w, x: jax.vmap(lambda row: row @ (row[0] * w))(x),
     "penalty": lambda w, x: x * (jnp.sum(w**2) + jnp.abs(w).mean() + jnp.linalg.norm(w)),
     "two matrices": lambda w, x: x @ (w @ lax.stop_gradient(w).T),
     "dense custom_vjp": lambda w, x: straight_through(x @ w) * jm.nonzero_mean(x),
@@ -87,7 +88,11 @@ def test_a_while_loop_eagerly():
     def grow(w, x):
         return lax.while_loop(lambda x: jnp.abs(x @ w).max() < 99, lambda x: x @ w @ w.T, x)
 
-    assert_close(jm.sparsify(grow)(W, X), grow(dense(W), X))
+    sparse = jm.sparsify(jax.jit(grow))
+    assert_close(sparse(W, X), grow(dense(W), X))
+    with compilations() as seen:
+        sparse(W, X)
+    assert not seen
 
 
 def test_types_follow_the_dense_call():
