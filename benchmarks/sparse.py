@@ -299,6 +299,98 @@ def square():
     }
 
 
+def added():
+    """The peer knows where each operand's blocks go in the sum."""
+    patterns = USUAL(), jm.BlockPattern.random(jax.random.key(1), 2048, 64, 0.1)
+    a, b = (operands(1, each)[1] for each in patterns)
+    union = (a + b).pattern
+    slots = [union.find(each.block_rows, each.block_cols) for each in patterns]
+
+    def plain(a, b):
+        return jnp.zeros((len(union.block_rows), 64, 64)).at[slots[0]].set(a).at[slots[1]].add(b)
+
+    return {OURS: jitted(operator.add, a, b), "JAX, scattered": jitted(plain, *a.blocks, *b.blocks)}
+
+
+def on_grid(matrix):
+    return matrix.reshape(len(matrix) // 64, 64, -1, 64)
+
+
+def plain_norms(matrix):
+    return jnp.sqrt(jnp.sum(on_grid(matrix) ** 2, (1, 3)))
+
+
+def group_lasso():
+    matrix = jax.random.normal(jax.random.key(0), (2048, 2048))
+    return {
+        OURS: jitted_grad(lambda w: jm.block_norms(w, 64).sum(), matrix),
+        "plain JAX": jitted_grad(lambda w: plain_norms(w).sum(), matrix),
+    }
+
+
+@jax.jit
+def plain_blocks(matrices, places):
+    return [on_grid(w)[rows, :, cols] for w, (rows, cols) in zip(matrices, places, strict=True)]
+
+
+def pruned(prune, count, size):
+    """The peer too ranks on the host, since each matrix's share decides a shape."""
+    matrices = list(jax.random.normal(jax.random.key(0), (count, size, size)))
+    all_norms = jax.jit(lambda matrices: jnp.stack(list(map(plain_norms, matrices))))
+
+    def plain(matrices):
+        norms = np.asarray(all_norms(matrices))
+        least = np.sort(norms, None)[-round(0.1 * norms.size)]
+        return plain_blocks(matrices, [np.nonzero(each >= least) for each in norms])
+
+    return {OURS: eager(prune, matrices), "plain JAX": eager(plain, matrices)}
+
+
+def moved_moments():
+    """Adam's state follows a matrix that has been pruned."""
+    _, w = operands(1, USUAL())
+    matrix, adam = jax.random.normal(jax.random.key(0), w.shape), optax.scale_by_adam()
+    _, state = adam.update(matrix, adam.init(matrix))
+    places = [(w.pattern.block_rows, w.pattern.block_cols)] * 2
+    return {
+        OURS: eager(jm.repattern, state, w),
+        "plain JAX": eager(lambda state: (state.count, plain_blocks(state[1:], places)), state),
+    }
+
+
+def cleared_moments():
+    """Adam's state follows `regrow`. The peer knows that a kept block keeps its slot."""
+    old = operands(1, USUAL())[1].to_dynamic()
+    new = jm.regrow(old, jax.random.uniform(jax.random.key(0), old.grid), 30)
+    values, adam = jm.partition(old, True)[0], optax.scale_by_adam()
+    _, state = adam.update(values, adam.init(values))
+
+    def plain(state, new, old):
+        kept = (new.block_rows == old.block_rows) & (new.block_cols == old.block_cols)
+        return state.count, jax.tree.map(lambda m: jnp.where(kept[:, None, None], m, 0), state[1:])
+
+    def follow(state, new, old):
+        return jm.repattern(state, new, previous=old)
+
+    return {OURS: jitted(follow, state, new, old), "plain JAX": jitted(plain, state, new, old)}
+
+
+def half_frozen():
+    """One AdamW step on half the entries. The peer masks the gradient and the update."""
+    params, gradient = jax.random.normal(jax.random.key(0), (2, 1024, 1024))
+    mask, adamw = np.random.default_rng(0).random(params.shape) < 0.5, optax.adamw(0.01)
+
+    def plain(gradient, state, params):
+        updates, state = adamw.update(jnp.where(mask, gradient, 0), state, params)
+        return jnp.where(mask, updates, 0), state
+
+    args = gradient, adamw.init(params), params
+    return {
+        OURS: jitted(jm.train_only(adamw, mask).update, *args),
+        "masked update": jitted(plain, *args),
+    }
+
+
 def skewed():
     """A few block rows and columns hold most of the blocks, as after pruning."""
     rng = np.random.default_rng(0)
@@ -346,6 +438,19 @@ WORKLOADS = [
     wide("`sparsify`, two layers, 256 × 2048², 10%", stock_layers),
     wide("`block_norms` and `regrow`, 2048², 10%, value only", regrowth),
     wide("`w @ w`, 2048², 10%, value only", square),
+    wide("`w + v`, 2048², 10% each, value only", added),
+    wide("`block_norms`, 2048², blocks of 64", group_lasso),
+    wide("`prune`, 2048² to 10%, eager value", pruned, lambda w: jm.prune(*w, 64, 0.1), 1, 2048),
+    wide(
+        "`prune_model`, six of 1024² to 10%, eager value",
+        pruned,
+        lambda matrices: jm.prune_model(matrices, 64, 0.1, which=True),
+        6,
+        1024,
+    ),
+    wide("`repattern` after `prune`, 2048² to 10%, eager value", moved_moments),
+    wide("`repattern` after `regrow`, 2048², 10%, value only", cleared_moments),
+    wide("`train_only`, AdamW on half of 1024², value only", half_frozen),
     wide("`combine(lazy=True)`, 8 rows of 30,530 × 384", new_tokens),
     wide("`x @ w`, 8 × 64², 25% of blocks of 8", masked, 8, random(64, 8, 0.25)),
     wide("`x @ w`, 64 × 256², 25% of blocks of 16", masked, 64, random(256, 16, 0.25)),
