@@ -112,11 +112,13 @@ def _scale(
     operation: str, view: View, other: Any, by: Callable[[Any, Any], Array], shape: Axes
 ) -> View:
     """A product or quotient entry by entry, which leaves the blocks that are not stored at zero."""
-    rank, is_square = len(view.layers), other is view
-    if shape[rank:] != view.shape[rank:] or (isinstance(other, View) and not is_square):
+    rank = len(view.layers)
+    if shape[rank:] != view.shape[rank:]:
         refuse(operation, view)
     w = view.with_layers(lambda leaf, own: jnp.broadcast_to(leaf, shape[:rank] + own)).matrix
-    if is_square:
+    if isinstance(other, View):
+        if other is not view:
+            refuse(operation, other)
         factors = w._stacks
     elif np.ndim(other):
         back = *range(rank), *(rank + np.argsort(view.order))
