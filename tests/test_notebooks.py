@@ -80,12 +80,16 @@ def test_what_the_first_cell_installs(monkeypatch, tmp_path, capsys):
     assert asked("git+ssh://example.com/jaxmask.git", {}).endswith(
         " git+ssh://example.com/jaxmask.git"
     )
+    assert asked("git@example.com:a/jaxmask.git", new).endswith(
+        " git+ssh://git@example.com/a/jaxmask.git"
+    )
     assert "'jax[cuda12]>=0.10.2'" in asked(
         "a b.whl", {"jax": "0.7.2", "jax_cuda12_plugin": "0.7.2"}
     )
     assert not capsys.readouterr().out
 
-    assert asked("..", new).endswith("typed.whl")
+    Path("pyproject.toml").touch()  # another project's
+    assert asked(".", new).endswith("typed.whl")
     assert "pip wheel --no-deps ." in capsys.readouterr().out
     assert asked("..", new, in_colab=True).endswith("jaxmask-0.1.0-py3-none-any.whl")
     assert Path("jaxmask-0.1.0-py3-none-any.whl").read_bytes() == b"a"
