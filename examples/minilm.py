@@ -9,7 +9,7 @@ import numpy as np
 from flax import linen as nn
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 LAYERS, WIDTH, HEADS = 6, 384, 12
@@ -84,7 +84,6 @@ def sentences():
 
 
 def tokenize(texts, length=32):
-    tokenizer = Tokenizer.from_pretrained(NAME)
-    tokenizer.enable_truncation(length)
-    tokenizer.enable_padding(length=length)
-    return np.array([each.ids for each in tokenizer.encode_batch(texts)])
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    encoded = tokenizer(texts, padding="max_length", truncation=True, max_length=length)
+    return np.array(encoded.input_ids)

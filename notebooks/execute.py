@@ -14,7 +14,9 @@ def shrunk(picture: str) -> str:
     """A chart needs few colours, and with them takes a third of the bytes."""
     image = Image.open(io.BytesIO(base64.b64decode(picture))).convert("RGB")
     image.thumbnail((900, 900))
-    image.quantize(128).save(file := io.BytesIO(), "PNG", optimize=True)
+    # The default method spends its colours on the background, and turns thin lines grey.
+    image = image.quantize(128, Image.Quantize.MAXCOVERAGE)
+    image.save(file := io.BytesIO(), "PNG", optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 
 
