@@ -11,11 +11,11 @@ from PIL import Image
 
 
 def shrunk(picture: str) -> str:
-    """A chart needs few colours, and with them takes a third of the bytes."""
+    """A chart needs few colours, and with them takes far fewer bytes."""
     image = Image.open(io.BytesIO(base64.b64decode(picture))).convert("RGB")
     image.thumbnail((900, 900))
     # The default method spends its colours on the background, and turns thin lines grey.
-    image = image.quantize(128, Image.Quantize.MAXCOVERAGE)
+    image = image.quantize(256, Image.Quantize.MAXCOVERAGE)
     image.save(file := io.BytesIO(), "PNG", optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 
