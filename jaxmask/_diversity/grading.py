@@ -118,7 +118,8 @@ class Grading(NamedTuple):
         return cls(end.level, end.pivots, excess, jnp.where(is_cut, end.turns, _ALL))
 
     def span(self, among_pivots: Array, with_others: Array) -> Span:
-        return Span.of(among_pivots, with_others, self.excess > 0)
+        """The pivots' mixture in each direction is a constant. Any that is near it would do."""
+        return Span.of(lax.stop_gradient(among_pivots), with_others, self.excess > 0)
 
     def scales(self, logs: Array, turns: Array) -> tuple[Float[Array, "n r"], Float[Array, "n 1"]]:
         """Some samples' factors along each direction, and outside them all."""
@@ -128,14 +129,19 @@ class Grading(NamedTuple):
         return along, jnp.exp(jnp.where(turns == _ALL, logs, -jnp.inf))
 
     def matrix(self, similarity: Float[Array, "n n"], logs: Array) -> Float[Array, "n n"]:
-        rows = similarity[self.pivots]
-        span, (along, outside) = (
-            self.span(rows[:, self.pivots], rows),
-            self.scales(logs, self.turns),
-        )
+        """`mixing @ similarity @ mixing.T`, whose value would lose its digits in that form."""
+        constant, fixed = lax.stop_gradient((similarity, logs))
+        rows, (along, outside) = constant[self.pivots], self.scales(fixed, self.turns)
+        among, identity = rows[:, self.pivots], jnp.eye(len(logs), dtype=logs.dtype)
+        span, mixtures = self.span(among, rows), self.span(among, identity[self.pivots]).products
         inside = span.products.T * along
-        return matmul(inside, inside.T) + outside * span.removed_from(similarity) * outside.T
+        value = matmul(inside, inside.T) + outside * span.removed_from(constant) * outside.T
+        mixing = outside * identity + matmul(span.products.T * (along - outside), mixtures)
+        ones = jnp.exp(jnp.where(jnp.isneginf(fixed), 0, logs - fixed))
+        value += matmul(matmul(mixing, similarity - constant), mixing.T)
+        return ones[:, None] * value * ones[None, :]
 
     def features(self, span: Span, rows: Float[Array, "m d"], logs: Array, turns: Array) -> Array:
-        coordinates, (along, outside) = matmul(rows, span.products.T), self.scales(logs, turns)
+        along, outside = self.scales(logs, turns)
+        coordinates = lax.stop_gradient(matmul(rows, span.products.T))
         return outside * rows + matmul(coordinates * (along - outside), span.products)

@@ -163,6 +163,26 @@ def test_large_sets_and_draws_that_outgrow_their_room(size):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "k"), [(COSINE, 3), (jm.InverseKernel(), None)])
+@pytest.mark.parametrize(("gap", "lead"), [(0, 60), (0.3, 12), (0.3, 60)])
+def test_gradients_beside_samples_far_ahead(kernel, k, gap, lead, x64):
+    x, scores = (np.float64(each) for each in with_copies(normal(7, seed=1), lead))
+    x += gap * normal(7, 4, seed=2)
+    # Copies move together, as a distance has a corner between them.
+    moves = np.float64(normal(7, 4, seed=3))[[0, 0, 0, 3, 4, 5, 6] if gap == 0 else slice(None)]
+    along, best = (moves, np.float64(normal(7))), enumerated(x, kernel, k, None, scores).argmax()
+
+    def log_prob(x, scores):
+        return jm.dpp_log_prob(x, SUBSETS[best], k=k, kernel=kernel, log_quality=scores)
+
+    def exact(step):
+        return enumerated(x + step * along[0], kernel, k, None, scores + step * along[1])[best]
+
+    slope = sum(map(np.vdot, jax.grad(log_prob, (0, 1))(x, scores), along))
+    assert_close(slope, (exact(1e-5) - exact(-1e-5)) / 2e-5, 0, atol=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [None, 5])
 def test_one_of_many_copies_far_ahead_is_as_good_as_given(k):
     x, scores = normal(5001, 16), normal(5001, seed=1) - 3
