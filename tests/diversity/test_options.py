@@ -45,7 +45,7 @@ def test_scores_of_any_size(kernel, spread):
     assert_close(result, (7 * np.log(0.1) - logs[0], 2 * np.exp(logs) @ subsets))
 
 
-def test_the_next_page_goes_on_from_the_last():
+def test_the_next_page_goes_on_from_the_last(schedule):
     scores = 0.2 * normal(30, seed=1)
     matrix = reference.kernel_matrix(X, INVERSE) * np.exp(scores[:, None] + scores[None])
     expected = reference.greedy(matrix, 10)
@@ -58,7 +58,7 @@ def test_the_next_page_goes_on_from_the_last():
 
 
 @pytest.mark.parametrize("jitter", [1e-2, 1e-7])
-def test_with_a_jitter_selection_goes_past_the_rank(jitter):
+def test_with_a_jitter_selection_goes_past_the_rank(jitter, schedule):
     quality, where = np.exp(0.3 * normal(30, seed=1)), np.arange(30) != 4
     quality[2] = 0
     matrix = reference.kernel_matrix(X, COSINE) * np.outer(*[quality.astype(float) * where] * 2)

@@ -44,7 +44,7 @@ def test_rounds_break_ties_by_distance_and_respect_the_mask():
     assert indices.tolist() == reference.farthest_first(x[:, None], 40, where)
 
 
-def test_no_picks_past_the_rank():
+def test_no_picks_past_the_rank(schedule):
     indices, valid = jm.select_diverse(rng.normal(size=(4, 2)), 4, kernel=jm.CosineKernel())
     assert valid.tolist() == [True, True, False, False]
     assert indices[2:].tolist() == [-1, -1]

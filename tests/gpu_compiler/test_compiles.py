@@ -7,7 +7,7 @@ import pytest
 import jaxmask as jm
 from benchmarks import hlo
 from benchmarks.gpu_compiler import compile_for
-from benchmarks.gpu_counts import floats, head, labelled
+from benchmarks.gpu_counts import floats, head, labelled, selection
 from tests.contract.cases import every_case
 from tests.devices.test_lowering import PROGRAMS
 from tests.sparse.test_kernels import integers, matrix, training_step
@@ -90,6 +90,13 @@ def test_the_hopper_kernels_compile_for_hopper_alone(traced, card):
         return
     executable = compile_for(card, step, *operands).runtime_executable().serialize()
     assert b"sm_90a" in executable
+
+
+def test_selection_takes_fewer_launches_than_plain_jax_and_never_waits(card):
+    *programs, args, _ = selection()
+    ours, plain = (hlo.count(compile_for(card, each, *args).as_text()) for each in programs)
+    assert ours["loops"] == 0
+    assert ours["launches"] < plain["launches"]
 
 
 def test_the_counts_of_programs_that_are_easy_to_count(card):
