@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import jax
@@ -11,7 +10,6 @@ from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.derivatives import custom_vjp
-from jaxmask._core.dispatch import by_platform
 from jaxmask._core.entry import jitted
 from jaxmask._core.pairs import Pairs
 from jaxmask._core.precision import divide, nan_unless
@@ -128,17 +126,12 @@ def _scores(distances: Array, pairs: Pairs) -> Array:
     return jnp.where(pairs.valid(), -distances, -jnp.inf)
 
 
-def _softmax(scores: Array, temperature: Array, axis: int) -> tuple[Array, Array]:
-    """Its peak and total. There may be no references at all."""
-    peak = lax.stop_gradient(scores).max(axis, keepdims=True, initial=-jnp.inf)
-    return softmax(scores, (axis,), peak=peak, temperature=temperature)[:2]
-
-
 def _forward(
     mirrored: bool, distances: Array, temperature: Array, shrink: Array, pairs: Pairs
 ) -> tuple[Sums, Any]:
     scores, positive = _scores(distances, pairs), pairs.positive()
-    peak, total = _softmax(scores, temperature, axis=1)
+    peak = lax.stop_gradient(scores).max(1, keepdims=True, initial=-jnp.inf)  # there may be none
+    peak, total, *_ = softmax(scores, (1,), peak=peak, temperature=temperature)
     # Measured from the peak, a small temperature magnifies nothing that has cancelled.
     gaps, positives = sums([jnp.where(positive, (peak - scores) * _HEADROOM, 0), positive], (1,))
     counts = positives > 0
@@ -159,18 +152,9 @@ def _backward(mirrored: bool, saved: Any, cotangents: Sums) -> tuple[Array | Non
         weights = exp_of_nonpositive(log_weights(scores, rows.peak, temperature))
         return jnp.where(pairs.positive(), rows.per_positive, 0) - weights * rows.per_weight
 
-    def renormalised(columns: _Rows) -> _Rows:
-        peak, total = _softmax(scores, temperature, axis=0)
-        per_weight = jnp.where(columns.per_positive > 0, 1 / total, 0)
-        return columns._replace(peak=peak, per_weight=per_weight)
-
     grad_distances = slopes(rows)
-    if mirrored:
-        # An anchor's column is its row, so no transpose is needed. Only a CPU's matmul is known to
-        # make them exactly equal, and a small temperature would magnify any difference.
-        columns = jax.tree.map(jnp.transpose, rows)
-        columns = by_platform({"cpu": lambda: columns}, functools.partial(renormalised, columns))
-        grad_distances = (grad_distances + slopes(columns)) / 2
+    if mirrored:  # an anchor's column is its row, so no transpose is needed
+        grad_distances = (grad_distances + slopes(jax.tree.map(jnp.transpose, rows))) / 2
     logits = log_weights(scores, rows.peak, temperature)
     mean_logit = (exp_of_nonpositive(logits) * logits).sum(1, keepdims=True) * rows.per_weight
     return scale * grad_distances, -scale * (excess + mean_logit).sum(), None, None

@@ -131,8 +131,9 @@ class Accelerator:
     FEW_BEST = 8
     # A slab's kernels take several times as long as their launches, and hold 128 MiB each.
     PAIR_SLAB = PairSlab(whole=2**25, pairs=2**25, min_anchors=128)
-    # Each later pass waits for the host. A sort moves about as much as sixteen of them.
-    TRIPLET_PASSES = TripletPasses(first=8, later=16, sort_above=256)
+    # The first pass has eight sums, the most that XLA puts in one kernel. Each later pass waits for
+    # the host. A sort moves about as much as sixteen of them.
+    TRIPLET_PASSES = TripletPasses(first=7, later=16, sort_above=256)
     # Up to these many samples, and differences in all, a determinant's time goes to its launches.
     SMALL_SET = 256
     FEW_DIFFERENCES = 2**24

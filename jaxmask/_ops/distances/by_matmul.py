@@ -36,6 +36,13 @@ def is_trusted(
     return squares > (share * x.norms[:, None] + least / 2) + (share * y.norms[None, :] + least / 2)
 
 
+def is_always_trusted(x: Points, y: Points, floor: Array) -> Bool[Array, ""]:
+    """Whether the value is trusted for any pair of points this long, even for equal ones."""
+    info = jnp.finfo(floor.dtype)
+    longest = (floor - info.tiny / info.eps) / (2 * VALUE)
+    return (x.norms < longest).all() & (y.norms < longest).all()
+
+
 def gradient_of_first(
     coefficients: Float[Array, "n m"], row_sums: Array, x: Points, y: Points
 ) -> Float[Array, "n d"]:

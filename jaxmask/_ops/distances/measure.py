@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmask._core.branching import only_if
+from jaxmask._core.branching import any_in_batch, only_if
 from jaxmask._core.dispatch import at_most, by_platform
 from jaxmask._ops.distances import by_matmul, cosine, direct
 from jaxmask._ops.distances.points import Points
@@ -31,6 +31,7 @@ class Task(NamedTuple):
             that is not taken then costs neither a pass nor an array.
         resolution: A distance whose rounding error may be added to any other. Ties may then break.
         pair_by_pair: A few pairs in doubt may be measured again alone, and not the whole matrix.
+        is_whole: `x` is all of `y`. Under a resolution, the matrix is then symmetric within it.
     """
 
     metric: Metric
@@ -41,15 +42,43 @@ class Task(NamedTuple):
     for_differences: Callable[[], tuple[Array, Array, Array]]
     resolution: Array | None = None
     pair_by_pair: bool = False
+    is_whole: bool = False
 
 
 def measure(task: Task) -> Measured:
-    if task.metric != "cosine" or task.resolution is not None:
+    if task.resolution is not None:
+        return _to_resolution(task)
+    if task.metric != "cosine":
         return from_coordinates(task)
     if _is_small(task):
         return _keeping_ties(task)
     may_tie = task.x.may_tie.any() | task.y.may_tie.any()
     return only_if(may_tie, lambda: _keeping_ties(task), lambda: from_coordinates(task))
+
+
+def _to_resolution(task: Task) -> Measured:
+    """If the resolution covers the Gram formula's error for the longest points, no pair is tested."""
+
+    def mirrored(matrix: Array) -> Array:
+        return jnp.maximum(matrix, matrix.T) if task.is_whole else matrix
+
+    def tested() -> Measured:
+        """Only a CPU's matmul is known to be symmetric bit for bit."""
+        result, doubtful = from_coordinates(task)
+        return by_platform({"cpu": lambda: result}, lambda: mirrored(result)), doubtful
+
+    def untested() -> Measured:
+        """A TPU multiplies the operands' digits in several passes, whose order is not symmetric."""
+        products = by_matmul.products(task.x, task.y, task.weights)
+        return by_platform({"tpu": lambda: mirrored(products)}, lambda: products), jnp.bool(False)
+
+    floor = _floor(task)
+    if floor is None or _is_direct(task):
+        return tested()
+    needs_test = any_in_batch(~by_matmul.is_always_trusted(task.x, task.y, floor))
+    held, doubtful = only_if(needs_test, tested, untested)
+    # Outside the branch, each pass makes the distances as it reads the products.
+    return jnp.where(needs_test, held, _from_products(task, held)), doubtful
 
 
 def _keeping_ties(task: Task) -> Measured:
@@ -69,7 +98,7 @@ def _keeping_ties(task: Task) -> Measured:
 def from_coordinates(task: Task) -> Measured:
     """By the Gram formula, and by direct differences where that is in doubt."""
     metric, x, y = task[:3]
-    if metric == "manhattan" or _is_small(task):
+    if _is_direct(task):
         return _finish(task, _direct(task, *task.for_differences())), None
     products = by_matmul.products(x, y, task.weights)
 
@@ -78,19 +107,22 @@ def from_coordinates(task: Task) -> Measured:
         is_trusted = by_matmul.is_trusted(by_matmul.VALUE, squares, x, y, _floor(task))
         return _finish(task, jnp.where(is_trusted, _from_squares(metric, squares), _IN_DOUBT))
 
-    def unmarked() -> Array:
-        return _finish(task, _from_squares(metric, by_matmul.squared_distances(products, x, y)))
-
     def again() -> Measured:
         result = _finish(task, _settle(task, by_platform({"cpu": lambda: first}, marked)))
         return result, _is_gradient_in_doubt(task, result)
 
     def as_it_is() -> Measured:
         # A GPU would copy a matrix that a branch hands through, so there the branch makes it.
-        return by_platform({"cpu": lambda: first}, unmarked), jnp.bool(False)
+        result = by_platform({"cpu": lambda: first}, lambda: _from_products(task, products))
+        return result, jnp.bool(False)
 
     first = marked()
     return only_if(_any_in_doubt(first), again, as_it_is)
+
+
+def _from_products(task: Task, products: Array) -> Array:
+    squares = by_matmul.squared_distances(products, task.x, task.y)
+    return _finish(task, _from_squares(task.metric, squares))
 
 
 def _settle(task: Task, marked: Array) -> Array:
@@ -160,6 +192,10 @@ def _as_squares(metric: Metric, distances: Array) -> Array:
     if metric == "euclidean":
         return distances * distances
     return 2 * distances if metric == "cosine" else distances
+
+
+def _is_direct(task: Task) -> bool:
+    return task.metric == "manhattan" or _is_small(task)
 
 
 def _is_small(task: Task) -> bool:

@@ -100,7 +100,8 @@ def _value(
 
     # A determinant subtracts the rows of close points, and needs every entry of them accurate.
     only, pair_by_pair = _only(needed, is_whole), isinstance(needed, Pairs)
-    return measure(Task(metric, x, y, weights, only, for_differences, resolution, pair_by_pair))
+    options = resolution, pair_by_pair, is_whole
+    return measure(Task(metric, x, y, weights, only, for_differences, *options))
 
 
 def _forward(metric: Metric, is_whole: bool, symmetric: bool, *operands: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxmask._core.dispatch import by_platform
 from jaxmask._core.pairs import Pairs
 from jaxmask._ops.reduce import count_by_row
-from jaxmask._ops.tuning import CPU
+from jaxmask._ops.tuning import CPU, Accelerator, PairSlab
 
 
 def with_classes(pairs: Pairs) -> Pairs:
@@ -22,11 +22,17 @@ def with_classes(pairs: Pairs) -> Pairs:
         find = functools.partial(jnp.searchsorted, in_order, anchors.labels, method=method)
         return [find(side=side).astype(jnp.int32) for side in ("left", "right")]
 
-    if len(anchors.labels) * len(labels) <= CPU.PAIR_SLAB.pairs:  # one pass, for many small steps
-        own = anchors.labels[:, None]
-        start, stop = count_by_row(keys[None] < own, keys[None] <= own)
-    else:  # unrolled, the steps fuse into a few launches, but take a CPU long to compile
-        start, stop = by_platform({"cpu": lambda: search("scan")}, lambda: search("scan_unrolled"))
+    def bounds(slab: PairSlab, method: str) -> list[Array]:
+        if len(anchors.labels) * len(labels) > slab.pairs:
+            return search(method)
+        own = anchors.labels[:, None]  # one pass, for many small steps
+        return list(count_by_row(keys[None] < own, keys[None] <= own))
+
+    # Unrolled, the steps fuse into a few launches, but take a CPU long to compile.
+    start, stop = by_platform(
+        {"cpu": lambda: bounds(CPU.PAIR_SLAB, "scan")},
+        lambda: bounds(Accelerator.PAIR_SLAB, "scan_unrolled"),
+    )
     size = jnp.minimum(stop, kept.sum(dtype=jnp.int32)) - start
     positives = jnp.where(anchors.kept, jnp.where(anchors.columns < 0, size, size - 1), 0)
     anchors = anchors._replace(class_start=start, positives=positives)
