@@ -6,6 +6,8 @@ import optax
 import pytest
 
 import jaxmask as jm
+from jaxmask._core.dispatch import as_if_on
+from jaxmask._ops.distances import by_matmul
 from tests.data import normal, of_kind
 from tests.helpers import assert_close
 from tests.losses import reference
@@ -46,6 +48,16 @@ def test_the_coldest_gradient_of_an_odd_sized_batch(schedule):
     expected, gradient = reference.info_nce(x, labels, temperature=1e-12)
     result, (ours, _) = step(x, 1e-12, labels)
     assert_close((result, ours), (expected, gradient))
+
+
+def test_the_matmul_of_an_accelerator_need_not_be_symmetric(monkeypatch):
+    exact = by_matmul.products
+    x, labels = normal(39, 24), LABELS[:39]  # a size that no other test has traced
+    skew = np.float32(1 + 2.0**-22 * np.tri(39))
+    monkeypatch.setattr(by_matmul, "products", lambda *points: exact(*points) * skew)
+    with as_if_on("cuda"):
+        result, (gradient, _) = step(x, 1e-12, labels)
+    assert_close((result, gradient), reference.info_nce(x, labels, temperature=1e-12))
 
 
 def test_a_solved_batch_has_no_loss_and_no_gradient_however_cold():
