@@ -66,13 +66,18 @@ def segmented(size, number):
     return {OURS: jitted_grad(ours, *batch), "plain JAX": jitted_grad(by_hand, *batch)}
 
 
-def soft(size):
-    def by_hand(x):
-        return x.sum() / (jnp.abs(x) / (jnp.abs(x) + 0.1)).sum()
+def plain_soft_count(x):
+    return (jnp.abs(x) / (jnp.abs(x) + 0.1)).sum()
 
+
+def plain_soft_mean(x):
+    return x.sum() / plain_soft_count(x)
+
+
+def soft(ours, by_hand, size):
     x = losses(size) - 0.5
     return {
-        OURS: jitted_grad(functools.partial(jm.soft_nonzero_mean, eps=0.1), x),
+        OURS: jitted_grad(functools.partial(ours, eps=0.1), x),
         "plain JAX": jitted_grad(by_hand, x),
     }
 
@@ -99,6 +104,7 @@ WORKLOADS = [
     Workload(f"`nonzero_mean`, 2^{POWER} entries", functools.partial(headline, 2**POWER)),
     wide("`nonzero_mean`, 100", along, 100),
     wide("`nonzero_mean`, 1,000,003", along, 1_000_003),
+    wide("`nonzero_mean`, 3,000,017", along, 3_000_017),
     wide("`nonzero_mean`, 10^7", along, 10**7),
     wide("`nonzero_mean`, 2^20, bfloat16", along, 2**20, None, jnp.bfloat16),
     wide("`nonzero_mean`, 2^20, float64", in_float64, along, 2**20),
@@ -109,5 +115,6 @@ WORKLOADS = [
     wide("`nonzero_mean`, 2^20 in 64 segments", segmented, 2**20, 64),
     wide("`nonzero_mean`, 2^20 in 50,000 segments", segmented, 2**20, 50_000),
     wide("`masked_mean`, 512 × 2000", masked, (512, 2000)),
-    wide("`soft_nonzero_mean`, 2^20", soft, 2**20),
+    wide("`soft_nonzero_mean`, 2^20", soft, jm.soft_nonzero_mean, plain_soft_mean, 2**20),
+    wide("`soft_count_nonzero`, 2^20", soft, jm.soft_count_nonzero, plain_soft_count, 2**20),
 ]

@@ -195,6 +195,17 @@ def memory_bank(anchors, size):
     return {OURS: jitted_grad(our_bank, *batch), "plain JAX": jitted_grad(plain_bank, *batch)}
 
 
+def counted(samples, classes):
+    """The peer is told that the labels lie below their number, and so needs no sort."""
+
+    def plain(labels):
+        sizes = jnp.bincount(labels, length=len(labels)).astype(jnp.float32)
+        return (sizes * (sizes - 1) * (len(labels) - sizes)).sum()
+
+    _, labels = labelled_batch(samples, 1, classes, uneven=True)
+    return {OURS: jitted(jm.count_triplets, labels), "plain JAX": jitted(plain, labels)}
+
+
 STYLES = {
     "grad": jitted_grad,
     "eager value": eager,
@@ -280,6 +291,7 @@ WORKLOADS = [
         lambda: memory_bank(256, 16_384),
         wide=True,
     ),
+    Workload("`count_triplets`, 1024 labels, 100 classes", lambda: counted(1024, 100), wide=True),
 ]
 if jax.default_backend() != "cpu":
     WORKLOADS += [
