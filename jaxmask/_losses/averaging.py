@@ -36,10 +36,13 @@ class Reduction(NamedTuple):
     segments: Segments | None = None
 
     def sums(self, terms: Sequence[Array]) -> Sequence[Array]:
-        """This device's totals, in the first term's dtype."""
+        """This device's totals, in the first term's dtype.
+
+        A boolean term is counted. Where it is false, the others must be zero.
+        """
         if self.segments is None:
             return sums(terms, self.axes)
-        total, *rest = (self.segments.sum(each.astype(terms[0].dtype), self.axes) for each in terms)
+        total, *rest = self.segments.sums(terms, self.axes)
         return nan_unless(self.segments.in_range(self.axes), total), *rest
 
     def shrunk_sum(self, total: Array, terms: Callable[[], Array]) -> Array:

@@ -1,7 +1,7 @@
 """Pooling the averaged axes by an id, as for the documents that are packed into a row."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,8 @@ from jax import Array, lax
 from jaxmask._core.branching import only_if
 from jaxmask._core.checks import ArrayLike, as_int, check_broadcasts
 from jaxmask._core.derivatives import custom_vjp
+from jaxmask._core.dispatch import at_most
+from jaxmask._ops.tuning import CPU
 
 Axes = tuple[int, ...]
 # A scatter adds one entry at a time, and drifts, so each bin takes about this many.
@@ -28,8 +30,18 @@ class Segments(NamedTuple):
     ids: Array
     number: int
 
-    def sum(self, term: Array, axes: Axes) -> Array:
-        return self._each_mean(functools.partial(_sum, self.number), axes, term)
+    def sums(self, terms: Sequence[Array], axes: Axes) -> list[Array]:
+        """As `Reduction.sums`."""
+        adds = next((each for each in terms if each.dtype == bool), self.ids >= 0)
+        counts = self._each_mean(functools.partial(_count, self.number), axes, adds)
+        add_up = functools.partial(_sum, self.number, counts.max(initial=0) > _LONGEST_RUN)
+        dtype = terms[0].dtype
+        return [
+            counts.astype(dtype)
+            if each is adds
+            else self._each_mean(add_up, axes, each.astype(dtype))
+            for each in terms
+        ]
 
     def max(self, term: Array, axes: Axes) -> Array:
         return self._each_mean(lambda ids, x: jax.ops.segment_max(x, ids, self.number), axes, term)
@@ -39,7 +51,7 @@ class Segments(NamedTuple):
         return jnp.take_along_axis(pooled, self.ids[..., None].clip(0), -1, mode="clip")[..., 0]
 
     def in_range(self, axes: Axes) -> Array:
-        return (self.ids < self.number).all(axes, keepdims=True)[..., None]
+        return self.ids.max(axes, keepdims=True, initial=-1)[..., None] < self.number
 
     def _each_mean(self, pool: Callable[[Array, Array], Array], axes: Axes, term: Array) -> Array:
         def mapped(ids: Array, term: Array) -> Array:
@@ -51,36 +63,42 @@ class Segments(NamedTuple):
         return jnp.expand_dims(mapped(self.ids, jnp.broadcast_to(term, self.ids.shape)), axes)
 
 
-def _add(number: int, ids: Array, term: Array) -> Array:
-    """The sums of a vector by id, without the drift of adding one entry at a time."""
-
-    def add(term: Array, lanes: int) -> Array:
-        """Neighbours go to different bins, so they do not wait for each other either."""
-        bins = jnp.where(ids < 0, -1, ids * lanes + lax.iota(ids.dtype, ids.size) % lanes)
-        return jax.ops.segment_sum(term, bins, number * lanes).reshape(number, lanes).sum(1)
-
+def _scatter(number: int, ids: Array, term: Array, *, may_drift: bool) -> Array:
+    """Neighbours go to different bins, so they do not wait for each other either."""
     lanes = ids.size // max(_RUN, number) + 1  # so the bins are no more than the entries
+    lanes = lanes if may_drift or at_most(lanes, CPU.SCATTER_LANES) else CPU.SCATTER_LANES
+    bins = jnp.where(ids < 0, -1, ids * lanes + lax.iota(ids.dtype, ids.size) % lanes)
+    return jax.ops.segment_sum(term, bins, number * lanes).reshape(number, lanes).sum(1)
+
+
+def _count(number: int, ids: Array, flags: Array) -> Array:
+    return _scatter(number, ids, flags.astype(jnp.int32), may_drift=False)
+
+
+def _add(number: int, any_long: Array, ids: Array, term: Array) -> Array:
+    """The sums of a vector by id, without the drift of adding one entry at a time."""
+    add = functools.partial(_scatter, number, ids, may_drift=True)
     if number <= _LONGEST_RUN:
-        return add(term, lanes)
+        return add(term)
 
     def refined() -> Array:
         """What is left after a rough mean is small, and so is its drift."""
-        rough = add(term, lanes) / sizes.clip(1)
+        sizes = _count(number, ids, ids >= 0).astype(term.dtype)
+        rough = add(term) / sizes.clip(1)
         rough = jnp.where(jnp.isfinite(rough), rough, 0)
-        return rough * sizes + add(term - rough.at[ids].get(mode="clip"), lanes)
+        return rough * sizes + add(term - rough.at[ids].get(mode="clip"))
 
     # Many segments are usually short ones.
-    total, sizes = add(term, 1), add(jnp.ones_like(ids), 1).astype(term.dtype)
-    return only_if(sizes.max() > _LONGEST_RUN, refined, lambda: total)
+    return only_if(any_long, refined, lambda: add(term, may_drift=False))
 
 
-def _forward(number: int, ids: Array, term: Array) -> tuple[Array, Array]:
-    return _sum(number, ids, term), ids
+def _forward(number: int, any_long: Array, ids: Array, term: Array) -> tuple[Array, Array]:
+    return _sum(number, any_long, ids, term), ids
 
 
-def _backward(number: int, ids: Array, cotangent: Array) -> tuple[None, Array]:
+def _backward(number: int, ids: Array, cotangent: Array) -> tuple[None, None, Array]:
     """Autodiff would go back through every bin, and through the refinement."""
-    return None, jnp.where(ids < 0, 0, cotangent.at[ids].get(mode="clip"))
+    return None, None, jnp.where(ids < 0, 0, cotangent.at[ids].get(mode="clip"))
 
 
 _sum = custom_vjp(_forward, _backward, primal=_add, static=1)

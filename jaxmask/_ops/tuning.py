@@ -70,6 +70,8 @@ class CPU:
     TINY_REDUCTION = 1024
     # So few terms stay in cache, and are summed sooner than a loop starts.
     FEW_TERMS = 2**15
+    # With so many bins for each segment, a scatter of sorted ids does not wait for its own sums.
+    SCATTER_LANES = 4
     # Up to this many features, or differences in all, direct distances beat the Gram formula.
     FEW_FEATURES = 8
     FEW_DIFFERENCES = 2**13
