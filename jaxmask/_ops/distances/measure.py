@@ -57,7 +57,7 @@ def measure(task: Task) -> Measured:
 
 
 def _to_resolution(task: Task) -> Measured:
-    """If the resolution covers the Gram formula's error for the longest points, no pair is tested."""
+    """No pair is tested if the resolution covers the Gram formula's error for all of them."""
 
     def mirrored(matrix: Array) -> Array:
         return jnp.maximum(matrix, matrix.T) if task.is_whole else matrix

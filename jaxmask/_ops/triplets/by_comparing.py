@@ -15,7 +15,7 @@ from jaxmask._core.sharding import vary_alike
 from jaxmask._ops.reduce import sums
 from jaxmask._ops.triplets.classes import positives_at
 from jaxmask._ops.triplets.reference import Kind, Tally, is_active
-from jaxmask._ops.triplets.threshold import threshold
+from jaxmask._ops.triplets.threshold import reaches
 from jaxmask._ops.tuning import TripletPasses
 
 # The column of a missing positive may be any. It is not active, and adds zero.
@@ -38,17 +38,16 @@ def tally(
         return functools.reduce(operator.add, (x.astype(jnp.int32) for x in flags)).astype(dtype)
 
     def one_pass(so_far: Tally, done: Array | int, width: int) -> Tally:
+        """The totals stay apart by anchor, or XLA would make a reduction for each positive."""
         columns = positives_at(done, width, pairs)
         to_positives = distances.at[rows, columns].get(**_UNCHECKED)
         exists = done + lax.iota(jnp.int32, width)[:, None] < positives[None]
-        # A missing positive reaches to -inf. After any cheaper last step than a division, XLA would
-        # compute the thresholds again for every pair.
-        reaches = jnp.where(exists, threshold(to_positives, margin), -1) / exists.astype(dtype)
+        limits = reaches(to_positives, margin, exists)
 
         def active(distances: Array, anchor_axis: int) -> list[Array]:
             per_anchor = functools.partial(jnp.expand_dims, axis=1 - anchor_axis)
             return [
-                is_active(per_anchor(to_positives[k]), per_anchor(reaches[k]), distances, kind)
+                is_active(per_anchor(to_positives[k]), per_anchor(limits[k]), distances, kind)
                 for k in range(width)
             ]
 
@@ -59,24 +58,26 @@ def tally(
         to_negatives = jnp.where(pairs.negative(), distances, jnp.inf)
         flags, origin = active(to_negatives, 0), _origin(to_positives, exists, kind)
         nearer, *per_positive = sums([weighed(count(flags), origin.T - to_negatives), *flags], (1,))
+        triplets = functools.reduce(operator.add, per_positive).T
         per_positive = jnp.concatenate([each.T for each in per_positive])
-        gaps = (nearer.T + weighed(per_positive, to_positives - origin).sum(0, keepdims=True)).sum()
+        gaps = nearer.T + weighed(per_positive, to_positives - origin).sum(0, keepdims=True)
 
         # In a symmetric matrix an anchor's column equals its row, and no transpose is needed.
         flags = [each for axis in range(1 + mirrored) for each in active(distances, axis)]
         counts = so_far.counts - jnp.where(pairs.negative(), count(flags), 0)
         for at in [(rows, columns), (columns, rows)][: 1 + mirrored]:
             counts = counts.at[at].add(per_positive, **_UNCHECKED)
-        return Tally(so_far.gaps + gaps, so_far.active + per_positive.sum(), counts)
+        return Tally(so_far.gaps + gaps, so_far.active + triplets, counts)
 
     zero = jnp.zeros((), dtype)
     first = np.int32(passes.first), one_pass(Tally(zero, zero, zero), 0, passes.first)
     most = positives.max()
-    return lax.while_loop(
+    gaps, active, counts = lax.while_loop(
         lambda state: any_in_batch(state[0] < most),  # a pass too many adds nothing
         lambda state: (state[0] + passes.later, one_pass(state[1], state[0], passes.later)),
         vary_alike(first, pairs)[0],
     )[1]
+    return Tally(gaps.sum(), active.sum(), counts)
 
 
 def _origin(

@@ -15,12 +15,7 @@ def tally(distances: Array, margin: Array, shrink: Array, pairs: Pairs, kind: Ki
     counts = _counts(places, hard if kind == "hard" else reaches, pairs)
     if kind == "semihard":
         counts -= _counts(places, hard, pairs)
-    counts = counts.astype(distances.dtype)
-    # A row's counts add up to zero, so its distances may be measured from any origin. From its
-    # farthest active positive, little cancels. An inactive negative may be infinitely far away.
-    origin = jnp.where(counts > 0, distances, 0).max(1, keepdims=True)
-    gaps = jnp.where(counts == 0, 0, counts * ((distances - origin) * shrink)).sum()
-    return Tally(gaps, jnp.abs(counts).sum() / 2, counts)
+    return Tally.of_counts(counts.astype(distances.dtype), distances, shrink)
 
 
 def _bits(nonnegative: Array) -> Array:

@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxmask._core.pairs import Pairs
-from jaxmask._ops.triplets.threshold import threshold
+from jaxmask._ops.triplets.threshold import reaches
 
 Kind = Literal["all", "semihard", "hard"]
 
@@ -25,6 +25,17 @@ class Tally(NamedTuple):
     gaps: Array
     active: Array
     counts: Float[Array, "anchors references"]
+
+    @staticmethod
+    def of_counts(counts: Array, distances: Array, shrink: Array) -> "Tally":
+        """A row's counts add up to zero, so its distances may be measured from any origin.
+
+        From its farthest active positive, little cancels. An idle pair may be infinitely far apart.
+        """
+        farthest = jnp.where(counts > 0, distances, 0).max(1, keepdims=True, initial=0)
+        origin = jnp.minimum(farthest, jnp.finfo(farthest.dtype).max)
+        gaps = jnp.where(counts == 0, 0, counts * ((distances - origin) * shrink)).sum()
+        return Tally(gaps, jnp.abs(counts).sum() / 2, counts)
 
     def with_transpose(self, mirrored: bool) -> "Tally":
         return self._replace(counts=self.counts + self.counts.T) if mirrored else self
@@ -44,8 +55,7 @@ def tally(
     distances: Array, margin: Array, shrink: Array, pairs: Pairs, *, kind: Kind, mirrored: bool
 ) -> Tally:
     to_positive, to_negative = distances[:, :, None], distances[:, None, :]
-    active = is_active(to_positive, threshold(to_positive, margin), to_negative, kind)
-    active &= pairs.positive()[:, :, None] & pairs.negative()[:, None, :]
-    gaps = jnp.where(active, (to_positive - to_negative) * shrink, 0).sum()
+    reach = reaches(distances, margin, pairs.positive())[:, :, None]
+    active = is_active(to_positive, reach, to_negative, kind) & pairs.negative()[:, None, :]
     ones = active.astype(distances.dtype)
-    return Tally(gaps, ones.sum(), ones.sum(2) - ones.sum(1)).with_transpose(mirrored)
+    return Tally.of_counts(ones.sum(2) - ones.sum(1), distances, shrink).with_transpose(mirrored)
