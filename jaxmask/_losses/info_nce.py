@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from jaxmask._core.checks import ArrayLike, as_scalar
 from jaxmask._core.derivatives import custom_vjp
+from jaxmask._core.dispatch import by_platform
 from jaxmask._core.entry import jitted
 from jaxmask._core.pairs import Pairs
-from jaxmask._core.precision import divide, nan_unless
+from jaxmask._core.precision import divide, nan_unless, unfolded
 from jaxmask._core.sharding import AxisName
 from jaxmask._losses.averaging import mean_of
 from jaxmask._losses.pair_devices import sum_over_devices
@@ -126,12 +127,18 @@ def _scores(distances: Array, pairs: Pairs) -> Array:
     return jnp.where(pairs.valid(), -distances, -jnp.inf)
 
 
+def _held_exp(x: Array) -> Array:
+    """Fused into its sum, a CPU's polynomial may get a whole slab for each of its coefficients."""
+    weights = exp_of_nonpositive(x)
+    return by_platform({"cpu": lambda: unfolded(weights)}, lambda: weights)
+
+
 def _forward(
     mirrored: bool, distances: Array, temperature: Array, shrink: Array, pairs: Pairs
 ) -> tuple[Sums, Any]:
     scores, positive = _scores(distances, pairs), pairs.positive()
     peak = lax.stop_gradient(scores).max(1, keepdims=True, initial=-jnp.inf)  # there may be none
-    peak, total, *_ = softmax(scores, (1,), peak=peak, temperature=temperature)
+    peak, total, *_ = softmax(scores, (1,), peak=peak, temperature=temperature, exp=_held_exp)
     # Measured from the peak, a small temperature magnifies nothing that has cancelled.
     gaps, positives = sums([jnp.where(positive, (peak - scores) * _HEADROOM, 0), positive], (1,))
     counts = positives > 0
