@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxmask._core.checks import ArrayLike, as_int, as_scalar
 from jaxmask._core.entry import from_host
 from jaxmask._core.optimizers import as_optimizer, differentiated
-from jaxmask._core.precision import nan_unless, power_of_two_below
+from jaxmask._core.precision import nan_unless
 from jaxmask._core.primitives import is_traced
 from jaxmask._core.trees import is_float
 
@@ -29,12 +29,7 @@ def _has_stepped(state: State) -> Array:
 
 
 class AccumulateState(NamedTuple):
-    """The window so far, and the state of the wrapped optimizer.
-
-    Attributes:
-        micro_step: In size, how many micro-batches the open window has. Its sign is for `_scale`.
-        total_gradient: The sum of `count * grads`, times `_scale`.
-    """
+    """The window so far, and the state of the wrapped optimizer."""
 
     micro_step: Array
     total_count: Array
@@ -188,24 +183,20 @@ def _add(
     count = as_scalar("count", count, state.total_count.dtype)
     # A schedule gives floats, and 3.0000002 means 3.
     length = jnp.round(as_scalar("every", length, jnp.float32))
-    steps = jnp.abs(state.micro_step) + 1
-    is_full = ~(steps.astype(jnp.float32) < length)
+    is_full = ~((state.micro_step + 1).astype(jnp.float32) < length)
     closes = is_full | (as_scalar("last", last, jnp.float32) != 0)
     weight = nan_unless((count >= 0) & (length >= 1), count)
-    is_first = state.micro_step == 0
-    new = state._replace(
-        micro_step=jnp.where(closes, 0, -steps),
-        total_count=jnp.where(is_first, 0, state.total_count) + weight,
-    )
-    rescale, share = _scale(new) / _scale(state), weight * _scale(new)
 
     def add(total: Array, mean: Array) -> Array:
         # A mean of nothing has no weight, even where the caller's own 0 / 0 has made it NaN.
         mean = jnp.where(weight == 0, 0, mean).astype(total.dtype)
-        so_far = jnp.where(is_first, 0, rescale.astype(total.dtype) * total)
-        return so_far + share.astype(total.dtype) * mean
+        return jnp.where(state.micro_step == 0, 0, total) + weight.astype(total.dtype) * mean
 
-    new = new._replace(total_gradient=jax.tree.map(add, state.total_gradient, grads))
+    new = state._replace(
+        micro_step=jnp.where(closes, 0, state.micro_step + 1),
+        total_count=add(state.total_count, jnp.ones_like(weight)),
+        total_gradient=jax.tree.map(add, state.total_gradient, grads),
+    )
     if not isinstance(new, AccumulateState):
         scalars = {name: as_scalar(name, each, weight.dtype) for name, each in averaged.items()}
         new = new._replace(total_keywords=jax.tree.map(add, new.total_keywords, scalars))
@@ -220,16 +211,7 @@ def _means(state: State) -> tuple[optax.Updates, dict[str, Array]]:
         state.total_gradient,
         {} if isinstance(state, AccumulateState) else state.total_keywords,
     )
-    count = state.total_count * _scale(state)
-    return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
-
-
-def _scale(state: State) -> Array:
-    """A power of two that brings the count below 1, so that no total overflows before its mean.
-
-    A stored state whose `micro_step` is positive holds plain sums.
-    """
-    return jnp.where(state.micro_step > 0, 1, 0.5 / power_of_two_below(state.total_count))
+    return jax.tree.map(lambda total: total / state.total_count.astype(total.dtype), totals)
 
 
 def _cast_like(tree: Any, like: Any) -> Any:

@@ -75,19 +75,6 @@ def test_half_precision_totals_neither_overflow_nor_stall(dtype):
     assert (updates[-1].dtype, updates[-1][0]) == (dtype, -1)
 
 
-@pytest.mark.parametrize(("size", "count"), [(5e37, 1e4), (1e-30, 1e-20), (1e30, 1e30)])
-def test_only_the_ratios_of_the_counts_matter(size, count):
-    updates, _ = run(jm.accumulate(optax.identity(), 2), 0.0, [5 * size, size], [count, 3 * count])
-    assert_close(updates[1] / size, 2)
-
-
-def test_a_stored_window_of_plain_sums_goes_on():
-    optimizer = jm.accumulate(optax.identity(), 3)
-    state = optimizer.init(0.0)._replace(micro_step=1, total_count=3.0, total_gradient=3 * 2.0)
-    _, state = optimizer.update(5.0, jax.tree.map(jnp.asarray, state), count=1)
-    assert optimizer.update(4.0, state, count=1)[0] == 3
-
-
 def test_the_updates_have_the_precision_of_the_parameters(x64):
     gradients = [jnp.ones(1, jnp.bfloat16), jnp.zeros(1, jnp.bfloat16)]
     updates, _ = run(jm.accumulate(optax.identity(), 2), jnp.ones(1), gradients, [1, 2])
